@@ -1,0 +1,3 @@
+from onnxfix._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,121 @@
+"""How far apart two results are, and how far is too far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.dtypes import Array
+
+_BY_TYPE = {dtypes.DOUBLE: 1e-6, dtypes.FLOAT: 1e-4, dtypes.FLOAT16: 1e-2, dtypes.BFLOAT16: 5e-2}
+_COARSER_TYPES = 0.13
+# Equal elements of this size are masks. Left in, they would hide the errors of the others.
+_MASK_SIZE = 1e4
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`error` is on the scale of `tolerance`; it is infinite where no tolerance could cover the difference."""
+
+    error: float = 0.0
+    tolerance: float = 0.0
+    detail: str = ""
+    # False for results that are empty or all NaN, which agree with almost anything.
+    informative: bool = True
+
+    @property
+    def exceeded(self) -> bool:
+        return self.error > self.tolerance
+
+    @property
+    def severity(self) -> tuple[float, float]:
+        ratio = self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
+        return ratio, self.tolerance
+
+    def __str__(self) -> str:
+        return self.detail or f"the error is {self.error:.2g}, and the tolerance {self.tolerance:.2g}"
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    found = list(differences)
+    largest = max(found, key=lambda difference: difference.severity, default=Difference())
+    return replace(largest, informative=any(difference.informative for difference in found))
+
+
+def _mismatch(detail: str) -> Difference:
+    return Difference(math.inf, 0.0, detail)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+    # Element types that the results passed through. The coarsest sets the default.
+    through: frozenset[int] = frozenset()
+    # Whether a result may have another element type than the one it is compared with.
+    retyped: bool = False
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def after(self, types: Iterable[int]) -> Tolerance:
+        return replace(self, through=self.through.union(dtype for dtype in types if dtype in _BY_TYPE))
+
+    def compare(self, want: Any, got: Any) -> Difference:
+        if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
+            want, got = np.array(list(want.values()), np.float32), np.array([got[key] for key in want], np.float32)
+        if isinstance(want, list) and isinstance(got, list) and len(want) == len(got):
+            return worst(map(self.compare, want, got))
+        if not isinstance(want, np.ndarray) or not isinstance(got, np.ndarray):
+            return Difference(informative=False) if want is None and got is None else _mismatch("the containers differ")
+        if want.shape != got.shape:
+            return _mismatch(f"the shape is {list(got.shape)} instead of {list(want.shape)}")
+        dtype, other = dtypes.from_numpy(want.dtype), dtypes.from_numpy(got.dtype)
+        if dtype != other and not self.retyped:
+            return _mismatch(f"the type is {dtypes.name(other)} instead of {dtypes.name(dtype)}")
+        if dtypes.is_floating(dtype):
+            return self._compare_floats(want, got, dtype)
+        if differing := int(np.count_nonzero(want != got)):
+            return _mismatch(f"{differing} of {want.size} {dtypes.name(dtype)} values differ")
+        return Difference(informative=want.size > 0)
+
+    def _compare_floats(self, want: Array, got: Array, dtype: int) -> Difference:
+        default = max(_BY_TYPE.get(each, _COARSER_TYPES) for each in (dtype, *self.through))
+        rtol = default if self.rtol is None else self.rtol
+        scale = rtol or self.atol or 0.0
+        if want.size and np.array_equal(want, got):
+            return Difference(0.0, scale)
+        a, b = want.astype(np.float64).ravel(), got.astype(np.float64).ravel()
+        finite = np.isfinite(a)
+        if not finite.all() or not np.isfinite(b).all():
+            if not np.array_equal(np.where(finite, 0, a), np.where(np.isfinite(b), 0, b), equal_nan=True):
+                return _mismatch("NaN or infinity stands in other places")
+            a, b = a[finite], b[finite]
+        differs = a != b
+        if not differs.any():
+            return Difference(0.0, scale, informative=a.size > 0)
+        gap, size = np.abs(a - b), np.abs(a)
+        if (atol := self.atol) is None:
+            typical = size[differs | (size < _MASK_SIZE)]
+            largest = float(typical.max())
+            rms = largest * math.sqrt(np.mean(np.square(typical / largest))) if largest else 0.0
+            # Below its smallest normal number, a type has no relative precision left.
+            atol = rtol * (rms + float(np.finfo(np.float16 if dtype == dtypes.FLOAT16 else np.float32).tiny))
+        allowed = atol + rtol * size[differs]
+        if not allowed.all():
+            return _mismatch(f"values differ by up to {gap.max():.2g} where the tolerance is zero")
+        return Difference(float((gap[differs] / allowed).max()) * scale, scale)
+
+
+def nudged(value: Any, rng: np.random.Generator) -> Any:
+    """Floats moved by one unit in the last place, at random up or down."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    toward = np.where(rng.random(value.shape) < 0.5, -np.inf, np.inf).astype(value.dtype)
+    return np.where(np.isfinite(value) & (value != 0), np.nextafter(value, toward), value)

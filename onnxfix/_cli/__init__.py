@@ -1,0 +1,1 @@
+"""The command line. It imports the engine only once it has work for it."""

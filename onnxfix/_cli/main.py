@@ -1,0 +1,45 @@
+"""The entry point: parse, dispatch, and turn errors into a message and an exit code."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from onnxfix._cli.arguments import parse
+from onnxfix._errors import OnnxFixError
+from onnxfix._report.text import printable
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if argv is None:
+        # Unwinding removes a half-written file, which dying at once would leave behind.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command, arguments = parse(list(sys.argv[1:] if argv is None else argv))
+        if command == "explain":
+            from onnxfix._explain.command import explain
+
+            code = explain(arguments.get("LOG", []), arguments.get("json", False))
+        else:
+            from onnxfix._cli import commands
+
+            code = commands.run(command, arguments)
+        sys.stdout.flush()
+        return code
+    except OnnxFixError as error:
+        print("onnxfix:", printable(error, keep="\n" if error.exit_code == 1 else ""), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("onnxfix: interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

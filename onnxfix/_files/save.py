@@ -1,0 +1,185 @@
+"""Write a model so that one rename makes all of it appear, weights file included."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import hashlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import TensorProto
+
+from onnxfix import _limits
+from onnxfix._errors import InputError
+from onnxfix._files import wire
+from onnxfix._files.load import load, weight_files
+from onnxfix._graph.ir import Model
+from onnxfix._graph.tensor import Blob, Tensor
+from onnxfix._graph.writing import write_model
+
+_ALIGNMENT = 64
+_BYTES_PER_NODE = 512
+
+
+def exceeds_one_file(model: Model) -> bool:
+    size = sum(tensor.nbytes for tensor in model.graph.all_constants().values())
+    return size + _BYTES_PER_NODE * sum(1 for _ in model.graph.all_nodes()) > _limits.SINGLE_FILE_BYTES
+
+
+def require_writable(path: Path) -> None:
+    """Fail before the work instead of after it."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a {'directory' if path.is_dir() else 'device or pipe'}. Name a file to write.")
+        if not path.parent.is_dir():
+            raise InputError(f"{path} cannot be written: the folder {path.parent} does not exist. Create it first.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{path} cannot be written: it is read-only. Choose another path.")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except (OSError, ValueError) as error:
+        raise _unwritable(path, error) from None
+
+
+def _unwritable(path: Path, error: Exception) -> InputError:
+    why = getattr(error, "strerror", None) or error
+    return InputError(f"{path} cannot be written: {why}. Nothing was changed; make room or choose another path.")
+
+
+@contextlib.contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    require_writable(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".onnxfix-", dir=path.parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def _commit(staged: Path, path: Path) -> None:
+    if path.exists():
+        os.chmod(staged, stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR)
+    os.replace(staged, path)
+
+
+def save_text(path: Path, text: str) -> None:
+    with _staging(path) as folder:
+        (folder / "text").write_text(text, encoding="utf-8", errors="backslashreplace")
+        _commit(folder / "text", path)
+
+
+def save(
+    model: Model, path: Path, protected: Collection[Path] = (), accept: Callable[[Path], None] | None = None
+) -> None:
+    """`accept` sees the finished file first, and may raise. Files in `protected` are never removed."""
+    external = (model.external_data or exceeds_one_file(model)) and any(
+        tensor.is_weight for tensor in model.graph.all_constants().values()
+    )
+    with _staging(path) as folder:
+        staged = folder / path.name
+        weights = _write_external(model, staged, path) if external else _write_single(model, staged)
+        if accept:
+            accept(staged)
+        replaced = _own_weights(path) - set(protected)
+        is_new = weights is not None and not os.path.lexists(path.with_name(weights))
+        try:
+            if weights and is_new:
+                shutil.move(folder / weights, path.with_name(weights))
+            _commit(staged, path)
+        except BaseException:
+            if weights and is_new and staged.exists():
+                path.with_name(weights).unlink(missing_ok=True)
+            raise
+        for old in replaced:
+            if old.name != weights:
+                with contextlib.suppress(OSError):
+                    old.unlink()
+
+
+def _named_after(path: Path) -> list[Path]:
+    pattern = re.compile(re.escape(path.name) + r"(\.[0-9a-f]{12})?\.data")
+    files = (file for file in path.parent.iterdir() if pattern.fullmatch(file.name))
+    return sorted(file for file in files if file.is_file() and not file.is_symlink())
+
+
+def _own_weights(path: Path) -> set[Path]:
+    """The weights files that an earlier save to this path made."""
+    ours = {file.resolve() for file in _named_after(path)}
+    try:
+        return ours and ours & weight_files(load(path))
+    except InputError:
+        return set()
+
+
+def _chunks(raw: Blob | bytes) -> Iterable[bytes]:
+    return raw.chunks() if isinstance(raw, Blob) else [raw]
+
+
+def _finish(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _write_single(model: Model, staged: Path) -> None:
+    """Protobuf appends to a repeated field, so weights can follow the rest of the graph one by one."""
+    streamed = {name: tensor for name, tensor in model.graph.constants.items() if tensor.is_weight}
+    proto = write_model(model, lambda name, tensor: None if name in streamed else tensor.to_proto(name))
+    pieces: list[Blob | bytes] = [proto.graph.SerializeToString()]
+    for name, tensor in streamed.items():
+        raw = tensor.raw()
+        head = tensor.header(name).SerializeToString() + wire.sized_field(wire.TENSOR_RAW_DATA, _length(raw))
+        pieces += [wire.sized_field(wire.GRAPH_INITIALIZER, len(head) + _length(raw)) + head, raw]
+    proto.ClearField("graph")
+    with open(staged, "wb") as file:
+        file.write(proto.SerializeToString() + wire.sized_field(wire.MODEL_GRAPH, sum(map(_length, pieces))))
+        for piece in pieces:
+            file.writelines(_chunks(piece))
+        _finish(file)
+
+
+def _length(raw: Blob | bytes) -> int:
+    return raw.length if isinstance(raw, Blob) else len(raw)
+
+
+def _write_external(model: Model, staged: Path, path: Path) -> str:
+    """Returns the name of the weights file."""
+    places: dict[str, tuple[int, int]] = {}
+    data = staged.with_name(staged.name + ".data")
+    with open(data, "wb") as file:
+        for name, tensor in model.graph.all_constants().items():
+            if tensor.is_weight:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                raw = tensor.raw()
+                places[name] = file.tell(), _length(raw)
+                file.writelines(_chunks(raw))
+        _finish(file)
+    location = _free_name(data, path)
+    data.rename(data.with_name(location))
+
+    def store(name: str, tensor: Tensor) -> TensorProto:
+        return wire.external(tensor.header(name), location, *places[name]) if name in places else tensor.to_proto(name)
+
+    with open(staged, "wb") as file:
+        file.write(write_model(model, store).SerializeToString())
+        _finish(file)
+    return location
+
+
+def _free_name(data: Path, path: Path) -> str:
+    """OUT.data, unless other weights have that name: overwriting those would break the model that reads them."""
+    for file in _named_after(path):
+        if filecmp.cmp(file, data, shallow=False):
+            return file.name
+    if not os.path.lexists(path.with_name(data.name)):
+        return data.name
+    with open(data, "rb") as content:
+        digest = hashlib.file_digest(content, "sha256")
+    while os.path.lexists(path.with_name(name := f"{path.name}.{digest.hexdigest()[:12]}.data")):
+        digest.update(b"taken")
+    return name

@@ -1,0 +1,118 @@
+"""Constants, whether they live in memory or stay in the file that they came from."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from onnxfix._errors import InputError
+from onnxfix._graph import dtypes
+from onnxfix._graph.dtypes import Array
+from onnxfix._limits import WEIGHT_BYTES
+
+_CHUNK_BYTES = 1 << 22
+
+
+class MappedFile:
+    """A file held open, so that its weights outlive a rename over its path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with this object)
+        weakref.finalize(self, self._file.close)
+        self.size = os.fstat(self._file.fileno()).st_size
+        self.view = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b"")
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Copy bytes out without leaving the file's pages mapped into this process."""
+        if not hasattr(os, "pread"):
+            return bytes(self.view[offset : offset + length])
+        data = os.pread(self._file.fileno(), length, offset)
+        if len(data) != length:
+            raise InputError(f"{self.path} became shorter while it was in use. Run again once nothing writes to it.")
+        return data
+
+
+@dataclass(frozen=True)
+class Blob:
+    file: MappedFile
+    offset: int
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.length, _CHUNK_BYTES):
+            yield self.file.read(self.offset + start, min(_CHUNK_BYTES, self.length - start))
+
+
+class Tensor:
+    """An immutable constant without a name. Its source is an array, a full proto, or a proto and a blob."""
+
+    def __init__(self, source: Array | TensorProto, blob: Blob | None = None) -> None:
+        self._source = source
+        self.blob = blob
+        if isinstance(source, TensorProto):
+            self.dtype, self.shape = int(source.data_type), tuple(source.dims)
+        else:
+            self.dtype, self.shape = dtypes.from_numpy(source.dtype), tuple(source.shape)
+        self.size = math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.blob.length if self.blob else self.size * dtypes.to_numpy(self.dtype).itemsize
+
+    @property
+    def is_weight(self) -> bool:
+        # onnxruntime needs shapes and indices inline; none of those come near this size.
+        return self.nbytes >= WEIGHT_BYTES and self.dtype != dtypes.STRING
+
+    @functools.cached_property
+    def array(self) -> Array:
+        if not isinstance(self._source, TensorProto):
+            return self._source
+        if self.blob and self.dtype in dtypes.PLAIN | {dtypes.BFLOAT16}:
+            flat = np.frombuffer(self.blob.file.view, dtypes.to_numpy(self.dtype), self.size, self.blob.offset)
+            return flat.reshape(self.shape)
+        return numpy_helper.to_array(self.to_proto("") if self.blob else self._source)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for equal small tensors. A weight equals only itself, so that it is never read for this."""
+        if self.is_weight:
+            return self
+        content = tuple(self.array.flat) if self.dtype == dtypes.STRING else self.array.tobytes()
+        return self.dtype, self.shape, content
+
+    def header(self, name: str) -> TensorProto:
+        """The proto without its data."""
+        proto = TensorProto(name=name, data_type=self.dtype, dims=self.shape)
+        if isinstance(self._source, TensorProto):
+            if self._source.doc_string:
+                proto.doc_string = self._source.doc_string
+            proto.metadata_props.extend(self._source.metadata_props)
+        return proto
+
+    def raw(self) -> Blob | bytes:
+        if self.blob:
+            return self.blob
+        if isinstance(self._source, TensorProto) and self._source.HasField("raw_data"):
+            return self._source.raw_data
+        return numpy_helper.from_array(self.array).raw_data
+
+    def to_proto(self, name: str) -> TensorProto:
+        proto = self.header(name)
+        if self.dtype == dtypes.STRING:
+            full = self._source if isinstance(self._source, TensorProto) else numpy_helper.from_array(self._source)
+            proto.string_data.extend(full.string_data)
+        else:
+            raw = self.raw()
+            proto.raw_data = b"".join(raw.chunks()) if isinstance(raw, Blob) else raw
+        return proto

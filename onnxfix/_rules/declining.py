@@ -1,0 +1,30 @@
+"""How a rule says no."""
+
+from __future__ import annotations
+
+
+class Declined(Exception):
+    """The node cannot be made legal this way. An empty reason means that the rule is not about this node."""
+
+    def __init__(self, reason: str = "", advice: str = "", dtype: int = 0, remedies: str = "any") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.advice = advice
+        # The element type at fault, if that is the trouble.
+        self.dtype = dtype
+        # Which rules may be tried: "any", "exact" for none that loses precision, or "none".
+        self.remedies = remedies
+        # Why each rule that was tried did not help.
+        self.details: list[str] = []
+
+
+def require(condition: object, reason: str) -> None:
+    """Decline with a sentence that the user will read."""
+    if not condition:
+        raise Declined(reason)
+
+
+def applies(condition: object) -> None:
+    """Decline in silence: the rule is for another form of this operator."""
+    if not condition:
+        raise Declined

@@ -1,0 +1,353 @@
+"""The legalization driver: one depth-first search that serves target lowering and opset conversion.
+
+A node is first tried as it is, in the goal's opset. If that fails, it is restated in the dialect and each lowering
+is tried. What a rule emits is legalized in turn, and a patch lands only if all of it ends up legal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from onnxfix._graph import schemas
+from onnxfix._graph.edits import Namer, prune_orphans, rename_node
+from onnxfix._graph.facts import Fact, shapes_clash
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.tensor import Tensor
+from onnxfix._rules.binding import call
+from onnxfix._rules.builder import Builder, Outputs, Value, Workspace
+from onnxfix._rules.declining import Declined, require
+from onnxfix._rules.registry import Rule, rules
+from onnxfix._targets import catalogue
+from onnxfix._targets.objections import Objection, Problem, is_allowed, missing_kernels, node_objections, type_misfits
+from onnxfix._targets.target import Target
+
+_MAX_DEPTH = 12
+CONVERSION = "opset"
+
+# The lowerings, each with its operator, that led to a node. Empty for a node of the model itself.
+_Path = tuple[tuple[Rule, str], ...]
+
+
+@dataclass(frozen=True)
+class Goal:
+    opset: int
+    target: Target
+    allowed_ops: Collection[str] = ()
+    # Rules to use wherever they apply, needed or not.
+    preferred: Collection[str] = ()
+    skipped: Collection[str] = ()
+    # If set, only these rules may start a rewrite.
+    only: Collection[str] | None = None
+    # By first output: the rules that failed their check there, and how.
+    undone: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+
+@dataclass
+class Patch:
+    nodes: list[Node] = field(default_factory=list)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    # The outermost lowering, or CONVERSION; empty where nothing changed.
+    rule: str = ""
+
+    def absorb(self, other: Patch) -> None:
+        self.nodes += other.nodes
+        self.constants.update(other.constants)
+        self.warnings += other.warnings
+        if other.rule and self.rule in ("", CONVERSION):
+            self.rule = other.rule
+
+
+@dataclass
+class Legalized:
+    model: Model
+    blockers: list[Problem]
+    rewrites: list[tuple[Node, Patch]]
+    # False if some node is still in another opset, so that the model cannot be written.
+    uniform: bool
+
+
+def legalize(model: Model, goal: Goal) -> Legalized:
+    driver = _Driver(model, goal)
+    graph = prune_orphans(driver.walk(model.graph), model.graph)
+    alive = {node.result: node for node in graph.all_nodes()}
+    blockers = [problem for problem in driver.blockers if problem.tensor in alive]
+    uniform = all(node.opset == goal.opset for node in alive.values() if schemas.is_standard(node))
+    return Legalized(replace(model, graph=graph, opset=goal.opset), blockers, driver.rewrites, uniform)
+
+
+def _raise_first(objections: Iterable[Objection]) -> None:
+    for objection in objections:
+        raise Declined(objection.why, objection.advice, objection.dtype, objection.remedies)
+
+
+class _Driver:
+    def __init__(self, model: Model, goal: Goal) -> None:
+        self._goal = goal
+        self._rules = rules()
+        self._facts = Facts(facts_of(model))
+        self._space = Workspace(self._facts, Namer.for_tensors(model.graph))
+        self._space.producers.update((name, node) for node in model.graph.all_nodes() for name in node.outputs)
+        self._node_names = Namer(node.name for node in model.graph.all_nodes())
+        self._checker_kernels = catalogue.resolve("onnxruntime")
+        self._keep_runnable = self._lowered_custom = False
+        # The first output and the bodies of the model's node that is being rewritten.
+        self._subject = ""
+        self._own_bodies: list[Graph] = []
+        self.blockers: list[Problem] = []
+        self.rewrites: list[tuple[Node, Patch]] = []
+
+    def walk(self, graph: Graph) -> Graph:
+        """Legalize a graph of the model, leaving each node that cannot be helped where it is."""
+        whole = Patch()
+        shared: dict[Hashable, str] = {}
+        for node in graph.nodes:
+            self._catch_up(node)
+            try:
+                patch = self._rewrite(node)
+            except Declined as declined:
+                why = "; ".join([declined.reason, *dict.fromkeys(declined.details)])
+                self.blockers.append(Problem.at(node, why, declined.advice))
+                patch = Patch([node])
+            if patch.rule:
+                self._finish(node, patch, shared)
+                self.rewrites.append((node, patch))
+                self._lowered_custom |= not schemas.is_standard(node)
+            whole.nodes += [self._enter_bodies(new, node) for new in patch.nodes]
+            whole.constants.update(patch.constants)
+        return graph.with_nodes(whole.nodes, whole.constants)
+
+    def _catch_up(self, node: Node) -> None:
+        """Behind a custom operator nothing could be inferred; once that is lowered, it can."""
+        before = {name: self._facts[name] for name in node.outputs if name}
+        if any(fact.static_shape is None for fact in before.values()) and self._lowered_custom:
+            self._facts.add(node)
+            self._facts.update(
+                {name: fact for name, fact in before.items() if self._facts[name].shape is None and fact.dtype}
+            )
+
+    def _enter_bodies(self, new: Node, old: Node) -> Node:
+        own = {id(body) for body in old.bodies.values()}
+        return new.map_bodies(lambda body: self.walk(body) if id(body) in own else body) if own else new
+
+    def _rewrite(self, node: Node) -> Patch:
+        self._subject = node.result
+        self._own_bodies = list(node.bodies.values())
+        if is_allowed(node, self._goal.allowed_ops) and not schemas.is_standard(node):
+            return Patch([node if node.domain else replace(node, opset=self._goal.opset)])
+        for rule in self._rules.lowerings_for(node.kind) if self._goal.preferred else ():
+            if rule.name in self._goal.preferred:
+                try:
+                    return self._through_dialect(node, rule)
+                except Declined:
+                    continue
+        # What onnxruntime could run before should stay runnable, whatever the target: that is how it gets checked.
+        self._keep_runnable = not any(missing_kernels(self._checker_kernels, node, self._facts))
+        try:
+            return self._legalize(node, ())
+        except Declined:
+            if not self._keep_runnable:
+                raise
+            self._keep_runnable = False
+            return self._legalize(node, ())
+
+    def _through_dialect(self, node: Node, rule: Rule) -> Patch:
+        if self._in_dialect(node):
+            return self._lower(node, rule, (), 0)
+
+        def lower_if_it_is_the_node(new: Node, stepped: bool) -> Patch:
+            return self._lower(new, rule, (), 0) if new.kind in rule.subjects else self._legalize(new, ())
+
+        patch = self._apply(node, self._lift, lower_if_it_is_the_node)
+        require(patch.rule == rule.name, "")
+        return patch
+
+    def _legalize(self, node: Node, path: _Path, stepped: bool = False) -> Patch:
+        try:
+            return self._as_it_is(node, path)
+        except Declined as declined:
+            if stepped or declined.remedies == "none":
+                raise
+            first = declined
+        lowerings = self._rules.lowerings_for(node.kind)
+        if not self._in_dialect(node):
+            try:
+                return self._apply(node, self._lift, lambda new, _: self._legalize(new, path))
+            except Declined as declined:
+                first.details = declined.details
+                raise first from None
+        for rule in lowerings:
+            must_be_exact = self._keep_runnable or first.remedies == "exact"
+            if rule.retypes and (not first.dtype or (rule.retypes == "lossy" and must_be_exact)):
+                continue
+            try:
+                return self._lower(node, rule, path, first.dtype)
+            except Declined as declined:
+                first.details += [declined.reason] * bool(declined.reason)
+        if reason := self._rules.refusals.get(node.kind):
+            first.details.append(reason)
+        raise first
+
+    def _lower(self, node: Node, rule: Rule, path: _Path, trouble: int) -> Patch:
+        goal, step = self._goal, (rule, f"{node.kind} {trouble if rule.retypes else ''}")
+        require(step not in path and len(path) < _MAX_DEPTH, "")
+        require(path or goal.only is None or rule.name in goal.only, "")
+        require(rule.name not in goal.skipped, f"the rule {rule.name} is skipped")
+        if not path and (failure := goal.undone.get(self._subject, {}).get(rule.name)):
+            raise Declined(f"the rule {rule.name} was undone, as it failed its check ({failure})")
+
+        def legalize_emitted(new: Node, stepped: bool) -> Patch:
+            try:
+                return self._legalize(new, (*path, step))
+            except Declined as declined:
+                if new.op == node.op:
+                    raise Declined(next(iter(declined.details), "")) from None
+                inner = "; ".join([declined.reason, *declined.details[:1]])
+                raise Declined(f"{rule.name} would need {new.op}, but {inner}") from None
+
+        patch = self._apply(node, lambda g: call(rule, g), legalize_emitted, trouble)
+        patch.rule = rule.name
+        return patch
+
+    def _in_dialect(self, node: Node) -> bool:
+        return not schemas.is_standard(node) or schemas.of(node) is schemas.find(node.op, schemas.DIALECT)
+
+    def _as_it_is(self, node: Node, path: _Path) -> Patch:
+        """The node in the goal's opset, if the target takes that."""
+        opset, schema = self._goal.opset, schemas.of(node)
+        if schemas.is_standard(node) and schema is not schemas.find(node.op, opset):
+            if not path and (failure := self._goal.undone.get(self._subject, {}).get(CONVERSION)):
+                raise Declined(f"its conversion to opset {opset} was undone, as it failed its check ({failure})")
+            step = self._step_down if node.opset > opset else self._step_up
+            return self._apply(node, step, lambda new, stepped: self._legalize(new, path, stepped))
+        if not node.domain and node.opset != opset:
+            node = replace(node, opset=opset)
+        if schema:
+            _raise_first(type_misfits(node, schema, self._facts))
+        if not is_allowed(node, self._goal.allowed_ops):
+            _raise_first(node_objections(self._goal.target, node, self._facts))
+        if self._keep_runnable:
+            _raise_first(missing_kernels(self._checker_kernels, node, self._facts))
+        patch = Patch()
+        patch.nodes.append(node.map_bodies(lambda body: self._emitted_body(body, path, patch)))
+        return patch
+
+    def _emitted_body(self, body: Graph, path: _Path, outer: Patch) -> Graph:
+        """A body that a rule made must be legal as a whole. The model's own bodies are walked afterwards."""
+        if any(body is own for own in self._own_bodies):
+            return body
+        patch = Patch()
+        for node in body.nodes:
+            patch.absorb(self._legalize(node, path))
+        outer.warnings += patch.warnings
+        return body.with_nodes(patch.nodes, patch.constants)
+
+    def _crossed(self, node: Node, opset: int) -> list[schemas.Schema]:
+        """The versions whose boundaries lie between the node and that opset, oldest first."""
+        low, high = sorted((node.opset, opset))
+        crossed = [schema for schema in schemas.history(node.op) if low < schema.version <= high]
+        for schema in crossed:
+            if schema is not schemas.history(node.op)[0] and not self._rules.accounts_for(str(schema)):
+                raise Declined(f"this onnxfix does not know what changed in {schema}", "Upgrade onnxfix.")
+        return crossed
+
+    def _step_down(self, g: Builder) -> Outputs | Value:
+        node, opset = g.node, self._goal.opset
+        crossed = self._crossed(node, opset)
+        rule = self._rules.downgrades.get(str(crossed[-1]))
+        ruled = [schema.version for schema in crossed if str(schema) in self._rules.downgrades]
+        stop = crossed[-1].version - 1 if rule else max(ruled, default=opset)
+        if (older := schemas.find(node.op, stop)) and older.inputs:
+            # Inputs past the older version's last become attributes, and Resize's second input is another one there.
+            kept = (
+                1
+                if node.op in ("Resize", "Scan")
+                else None
+                if older.input(len(node.inputs)).variadic
+                else len(older.inputs)
+            )
+            _raise_first(type_misfits(replace(node, inputs=node.inputs[:kept]), older, self._facts))
+        return call(rule, g) if rule else g.rebound(stop, {}, stepped=True)
+
+    def _upgrade_rule(self, node: Node, opset: int) -> Rule | None:
+        self._crossed(node, opset)
+        boundaries = (f"{node.op}-{version}" for version in range(node.opset + 1, opset + 1))
+        return next((self._rules.upgrades[name] for name in boundaries if name in self._rules.upgrades), None)
+
+    def _step_up(self, g: Builder) -> Outputs | Value:
+        rule = self._upgrade_rule(g.node, self._goal.opset)
+        return call(rule, g) if rule else g.rebound(self._goal.opset, {}, stepped=True)
+
+    def _lift(self, g: Builder) -> Outputs | Value:
+        rule = self._upgrade_rule(g.node, schemas.DIALECT)
+        return call(rule, g) if rule else g.rebound(schemas.DIALECT, {})
+
+    def _apply(
+        self,
+        node: Node,
+        write: Callable[[Builder], Outputs | Value],
+        legalize_emitted: Callable[[Node, bool], Patch],
+        trouble: int = 0,
+    ) -> Patch:
+        g = Builder(self._space, node, trouble)
+        results = write(g)
+        names = self._bind_results(g, [results] if isinstance(results, Value) else results)
+        patch = Patch(warnings=g.warnings, rule=CONVERSION)
+        patch.constants = {names.get(name, name): tensor for name, tensor in g.constants.items()}
+        for new in _needed(g.nodes, names):
+            patch.absorb(legalize_emitted(new, new.result in g.stepped))
+        patch.nodes = [rename_node(new, names) for new in patch.nodes]
+        patch.constants = {names.get(name, name): tensor for name, tensor in patch.constants.items()}
+        for emitted, name in names.items():
+            if name in patch.constants:
+                self._facts[name] = Fact.of(patch.constants[name])
+            elif self._facts[emitted].shape is not None and (
+                self._facts[name].shape is None or not schemas.is_standard(node)
+            ):
+                self._facts[name] = replace(self._facts[emitted], stored=False)
+        return patch
+
+    def _bind_results(self, g: Builder, results: Outputs) -> dict[str, str]:
+        """Which emitted tensor takes over each output's name."""
+        names: dict[str, str] = {}
+        emitted = {name for node in g.nodes for name in node.outputs} | g.constants.keys()
+        for index, name in enumerate(g.node.outputs):
+            if not name:
+                continue
+            value = results[index] if index < len(results) else None
+            if value is None:
+                raise Declined(f"the rewrite does not give output {index}")
+            old, new = self._facts[name], value.fact
+            require(not shapes_clash(old.shape, new.shape), f"the result would be {new} instead of {old}")
+            require(old.dtype == new.dtype or not (old.dtype and new.dtype), f"the result would be {new}, not {old}")
+            if value.name in names or value.name not in emitted:
+                value = g.Identity(value)
+            names[value.name] = name
+        return names
+
+    def _finish(self, old: Node, patch: Patch, shared: dict[Hashable, str]) -> None:
+        """Name the new nodes after the old one, and store equal constants once."""
+        repeated = {
+            name: first
+            for name, tensor in patch.constants.items()
+            if name not in old.outputs and (first := shared.setdefault(tensor.key, name)) != name
+        }
+        patch.constants = {name: tensor for name, tensor in patch.constants.items() if name not in repeated}
+        heirs = [node for node in patch.nodes if node.op == old.op] or patch.nodes
+        for index, node in enumerate(patch.nodes):
+            if node is heirs[-1]:
+                node = replace(node, name=old.name, notes=old.notes)
+            elif old.name:
+                node = replace(node, name=self._node_names.fresh(f"{old.name}/{node.op}"))
+            patch.nodes[index] = rename_node(node, repeated)
+
+
+def _needed(nodes: list[Node], results: Collection[str]) -> list[Node]:
+    live, kept = set(results), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.reads)
+            kept.append(node)
+    return kept[::-1]

@@ -1,0 +1,117 @@
+"""Where rules are registered, and how the engine finds them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from onnxfix._rules.cases import Case
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    # Operators, or for a step between opsets, boundaries such as "Pad-11".
+    subjects: tuple[str, ...]
+    function: Callable[..., Any]
+    cases: tuple[Case, ...]
+    # Operands that the rule may leave unread; "*" for a rule that hands the rest on with `same` or `older`.
+    ignores: tuple[str, ...] = ("*",)
+    # For a rule that is only about an element type: "exact" goes before other rules, "lossy" after them.
+    retypes: str = ""
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.function.__doc__ or "").split("\n\n")[0].split())
+
+
+@dataclass
+class Registry:
+    lowerings: list[Rule] = field(default_factory=list)
+    downgrades: dict[str, Rule] = field(default_factory=dict)
+    upgrades: dict[str, Rule] = field(default_factory=dict)
+    unchanged: set[str] = field(default_factory=set)
+    # Why an operator has no lowering, and what to do instead.
+    refusals: dict[str, str] = field(default_factory=dict)
+
+    @functools.cache  # noqa: B019 (there is one registry)
+    def lowerings_for(self, kind: str) -> list[Rule]:
+        order = {"exact": 0, "": 1, "lossy": 2}
+        rules = [rule for rule in self.lowerings if kind in rule.subjects or "*" in rule.subjects]
+        return sorted(rules, key=lambda rule: order[rule.retypes])
+
+    def accounts_for(self, boundary: str) -> bool:
+        return boundary in self.unchanged or boundary in self.downgrades
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(rule.name for rule in self.lowerings))
+
+    __hash__ = object.__hash__
+
+
+_REGISTRY = Registry()
+
+
+@functools.cache
+def rules() -> Registry:
+    for package in ("opset", "lower"):
+        importlib.import_module(f"onnxfix.passes.{package}")
+    return _REGISTRY
+
+
+def lower(ops: str, *cases: Case, name: str = "", ignores: Iterable[str] = (), retypes: str = "") -> Callable[[_F], _F]:
+    """Register a way to spell these operators with others. It reads and writes the dialect's opset.
+
+    Rules for one operator are tried in the order of their registration. The name is public, so it never changes.
+    """
+
+    def register(function: _F) -> _F:
+        public = name or function.__name__.rstrip("_").replace("_", "-")
+        _REGISTRY.lowerings.append(Rule(public, tuple(ops.split()), function, cases, tuple(ignores), retypes))
+        return function
+
+    return register
+
+
+def _step(table: dict[str, Rule], boundaries: str, cases: tuple[Case, ...]) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        for boundary in boundaries.split():
+            if boundary in table:
+                raise ValueError(f"{boundary} has two rules")
+            table[boundary] = Rule("opset", tuple(boundaries.split()), function, cases)
+        return function
+
+    return register
+
+
+def downgrade(boundaries: str, *cases: Case) -> Callable[[_F], _F]:
+    """Register the step from "Op-N" to the version before it.
+
+    Unless `upgrade` names the boundary too, this also states that the older form means the same in the newer opset.
+    """
+    return _step(_REGISTRY.downgrades, boundaries, cases)
+
+
+def upgrade(boundaries: str, *cases: Case) -> Callable[[_F], _F]:
+    """Register the dialect's spelling of a node from before "Op-N", where the meaning changed."""
+    return _step(_REGISTRY.upgrades, boundaries, cases)
+
+
+def unchanged(version: int, ops: str) -> None:
+    """State that these operators kept their meaning at this version.
+
+    They may have gained element types, or operands whose absence means what the older version does, and an
+    attribute may have become an input of the same name. A node that needs any of that is declined on the way down.
+    """
+    _REGISTRY.unchanged.update(f"{op}-{version}" for op in ops.split())
+
+
+def refuse(ops: str, reason: str) -> None:
+    """State why these operators cannot be spelled with others."""
+    _REGISTRY.refusals.update(dict.fromkeys(ops.split(), reason))

@@ -1,0 +1,293 @@
+"""Forms of a node that the plain conditions of a target file cannot express. A file names one with `form`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.facts import Fact, shapes_clash
+from onnxfix._graph.operands import Operands
+from onnxfix._graph.shapes import listed
+
+FORMS: dict[str, Callable[[Operands], bool]] = {}
+
+
+def _form(predicate: Callable[[Operands], bool]) -> Callable[[Operands], bool]:
+    FORMS[predicate.__name__.replace("_", "-")] = predicate
+    return predicate
+
+
+def _inputs(node: Operands) -> list[Fact]:
+    return [node.facts[name] for name in node.node.inputs if name]
+
+
+def _changed_axes(node: Operands) -> set[int] | None:
+    """The axes that a Pad or Resize may change, counted from the end (-1 is the last); None if unknown."""
+    before, after = node.input(0).shape, node.output().shape
+    if before is None or node.is_unknown("axes"):
+        return None
+    rank = len(before)
+    axes = [axis % rank for axis in node.get("axes") or range(rank)]
+    if node.node.op == "Pad":
+        pads = listed(node, "pads") or [None] * 2 * len(axes)
+        return {axis - rank for axis, a, b in zip(axes, pads, pads[len(axes) :], strict=False) if (a, b) != (0, 0)}
+    if scales := node.get("scales"):
+        return {axis - rank for axis, scale in zip(axes, scales, strict=False) if scale != 1}
+    return {axis - rank for axis in axes if after is None or before[axis] != after[axis]}
+
+
+def _beyond_last(node: Operands, count: int) -> bool:
+    axes = _changed_axes(node)
+    return axes is None or min(axes, default=0) < -count
+
+
+@_form
+def changes_more_than_last_two_axes(node: Operands) -> bool:
+    return _beyond_last(node, 2)
+
+
+@_form
+def changes_more_than_last_three_axes(node: Operands) -> bool:
+    return _beyond_last(node, 3)
+
+
+@_form
+def changes_more_than_two_axes(node: Operands) -> bool:
+    axes = _changed_axes(node)
+    return axes is None or len(axes) > 2
+
+
+@_form
+def changes_batch_or_channels(node: Operands) -> bool:
+    return _beyond_last(node, (node.input(0).rank or 0) - 2)
+
+
+@_form
+def negative_pads(node: Operands) -> bool:
+    return any(isinstance(amount, int) and amount < 0 for amount in listed(node, "pads") or ())
+
+
+@_form
+def wide_pads(node: Operands) -> bool:
+    """A border that is wider than the axis it copies from."""
+    shape, pads = node.input(0).shape or (), node.get("pads") or ()
+    sizes = [shape[axis] for axis in node.get("axes") or range(len(shape))] * 2
+    return any(isinstance(size, int) and amount > size for size, amount in zip(sizes, pads, strict=False))
+
+
+@_form
+def empty_operand(node: Operands) -> bool:
+    return any(fact.stored and 0 in (fact.shape or ()) for fact in _inputs(node))
+
+
+@_form
+def empty_tensor(node: Operands) -> bool:
+    results = [node.output(index) for index in range(len(node.node.outputs))]
+    return any(0 in (fact.shape or ()) for fact in (node.input(0), *results))
+
+
+@_form
+def skipped_input(node: Operands) -> bool:
+    return "" in node.node.inputs
+
+
+@_form
+def constant_operand(node: Operands) -> bool:
+    return any(fact.stored for fact in _inputs(node))
+
+
+@_form
+def constant_data(node: Operands) -> bool:
+    return node.input(0).stored
+
+
+@_form
+def mixed_types(node: Operands) -> bool:
+    return len({fact.dtype for fact in _inputs(node)}) > 1
+
+
+@_form
+def vector_operand(node: Operands) -> bool:
+    ranks = {fact.rank for fact in _inputs(node)}
+    return 1 in ranks and len(ranks) > 1
+
+
+@_form
+def touches_batch_axis(node: Operands) -> bool:
+    op = node.node.op
+    rank = node.output().rank if op == "Unsqueeze" else node.input(0).rank
+    if op == "Transpose":
+        return bool(node.get("perm", (1,))[0] != 0)
+    if op == "Reshape":
+        before, after = node.input(0).shape, node.output().shape
+        return not before or not after or before[0] != after[0]
+    axes = node.get("axes", node.get("axis"))
+    axes = axes if isinstance(axes, tuple) else (0,) if axes is None else (axes,)
+    return any(axis == 0 or (rank is not None and axis == -rank) for axis in axes)
+
+
+@_form
+def slice_not_spelled_out(node: Operands) -> bool:
+    """Anything but every non-batch axis, in order, with bounds that are in range and not negative."""
+    shape, starts, ends = node.input(0).shape, node.get("starts"), node.get("ends")
+    if shape is None or starts is None or ends is None or node.get("axes") != tuple(range(1, len(shape))):
+        return True
+    bounds = zip(shape[1:], starts, ends, strict=False)
+    return not all(isinstance(size, int) and 0 <= start <= end <= size for size, start, end in bounds)
+
+
+@_form
+def reverse_slice_out_of_range(node: Operands) -> bool:
+    shape, steps = node.input(0).shape, node.get("steps")
+    if not node.is_unknown("steps") and min(steps or (1,)) > 0:
+        return False
+    starts, ends = node.get("starts"), node.get("ends")
+    if shape is None or steps is None or starts is None or ends is None:
+        return True
+    for axis, start, end, step in zip(node.get("axes") or range(len(steps)), starts, ends, steps, strict=False):
+        size = shape[axis]
+        if step < 0 and not (isinstance(size, int) and -size <= min(start, end) and max(start, end) < size):
+            return True
+    return False
+
+
+@_form
+def slice_without_axes(node: Operands) -> bool:
+    starts = listed(node, "starts")
+    return not node.given("axes") and (starts is None or len(starts) != node.input(0).rank)
+
+
+@_form
+def reduces_nothing(node: Operands) -> bool:
+    return bool(node.get("noop_with_empty_axes")) and not node.get("axes")
+
+
+@_form
+def partial_shape(node: Operands) -> bool:
+    return bool(node.get("start")) or node.given("end")
+
+
+@_form
+def small_epsilon(node: Operands) -> bool:
+    return bool(node.get("epsilon") < 0.999e-4)
+
+
+@_form
+def k_above_3840(node: Operands) -> bool:
+    return bool(np.max(node.get("k", 0)) > 3840)
+
+
+@_form
+def uint8_cast_without_float(node: Operands) -> bool:
+    types = {node.input(0).dtype, node.output().dtype}
+    return dtypes.UINT8 in types and not types & {dtypes.FLOAT, dtypes.FLOAT16}
+
+
+@_form
+def cast_other_than_widening_float16(node: Operands) -> bool:
+    return (node.input(0).dtype, node.output().dtype) != (dtypes.FLOAT16, dtypes.FLOAT)
+
+
+@_form
+def irregular_einsum(node: Operands) -> bool:
+    """An ellipsis, a diagonal, or a label that is broadcast."""
+    terms = node.get("equation").replace(" ", "").split("->")[0].split(",")
+    if any(len(set(term)) < len(term) for term in terms):
+        return True
+    sizes: dict[str, set[object]] = {}
+    for term, fact in zip(terms, _inputs(node), strict=False):
+        for label, size in zip(term, fact.shape or (), strict=False):
+            sizes.setdefault(label, set()).add(size)
+    return any(1 in found and len(found) > 1 for found in sizes.values())
+
+
+@_form
+def more_than_two_inputs(node: Operands) -> bool:
+    return len(node.node.inputs) > 2
+
+
+def _branch_results(node: Operands) -> list[tuple[Fact, Fact]]:
+    then, otherwise = ([node.facts[name] for name in body.output_names] for body in node.node.bodies.values())
+    return list(zip(then, otherwise, strict=False))
+
+
+@_form
+def branches_differ_in_rank(node: Operands) -> bool:
+    return any(a.rank is not None and b.rank is not None and a.rank != b.rank for a, b in _branch_results(node))
+
+
+@_form
+def branches_differ_in_shape(node: Operands) -> bool:
+    return any(shapes_clash(a.shape, b.shape) for a, b in _branch_results(node))
+
+
+@_form
+def state_changes_shape(node: Operands) -> bool:
+    """A carried value of a Loop that has a static size at the start, and loses it."""
+    for name, port in zip(node.node.inputs[2:], node.node.attrs["body"].inputs[2:], strict=False):
+        start, inside = node.facts[name].shape, node.facts[port.name].shape
+        if start is not None and (
+            inside is None or any(isinstance(a, int) and a != b for a, b in zip(start, inside, strict=False))
+        ):
+            return True
+    return False
+
+
+@_form
+def has_scan_outputs(node: Operands) -> bool:
+    return len(node.node.outputs) > len(node.node.inputs) - 2
+
+
+@_form
+def inexact_scales(node: Operands) -> bool:
+    """Scales that are not the ratio of the output's size to the input's."""
+    shape = node.input(0).shape or (None,) * 8
+    for axis, scale in zip(node.get("axes") or range(len(shape)), node.get("scales") or (), strict=False):
+        size = shape[axis]
+        if scale != math.floor(scale) and not (isinstance(size, int) and (size * scale).is_integer()):
+            return True
+    return False
+
+
+@_form
+def resizes_to_one(node: Operands) -> bool:
+    shape = node.output().shape or ()
+    return any(shape[axis] == 1 for axis in _changed_axes(node) or ())
+
+
+@_form
+def not_last_axis(node: Operands) -> bool:
+    return node.get("axis") not in (-1, (node.input(0).rank or 0) - 1)
+
+
+@_form
+def interpolates_before_last_three_axes(node: Operands) -> bool:
+    """Only where that is certain: exporters compute the sizes of the batch and channel axes, to keep them."""
+    before, after = node.input(0).shape or (), node.output().shape or ()
+    scaled = node.get("scales") and changes_more_than_last_three_axes(node)
+    return bool(scaled) or shapes_clash(before[:-3], after[:-3] if after else None)
+
+
+@_form
+def scales_from_data(node: Operands) -> bool:
+    return node.is_unknown("scales")
+
+
+@_form
+def dynamic_spatial_sizes(node: Operands) -> bool:
+    shape = node.input(0).shape
+    return shape is None or not all(isinstance(size, int) for size in shape[2:])
+
+
+# Unlike `types`, these two do not ask for the node to be computed in another type.
+@_form
+def int32_data(node: Operands) -> bool:
+    return node.input(0).dtype == dtypes.INT32
+
+
+@_form
+def float_data(node: Operands) -> bool:
+    return node.input(0).dtype in dtypes.FLOATS

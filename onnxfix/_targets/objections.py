@@ -1,0 +1,219 @@
+"""What a target has against a node or a model. `check`, the driver and the final survey all ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.inference import facts_of
+from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.operands import Operands
+from onnxfix._targets.forms import FORMS
+from onnxfix._targets.target import Restriction, Target
+
+QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_IR_VERSION_OF_TYPES = {9: "float8", 10: "int4", 11: "float4", 12: "e8m0", 13: "int2", 14: "float6"}
+
+
+@dataclass(frozen=True)
+class Objection:
+    why: str
+    advice: str = ""
+    # The element type at fault, where computing in another one would help.
+    dtype: int = 0
+    # Operands that would have to be constants.
+    constants: tuple[str, ...] = ()
+    remedies: str = "any"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An objection and its place: a node, an input, an output, or the file."""
+
+    place: str
+    operator: str
+    why: str
+    advice: str = ""
+    # The node's first output, or "" for other places.
+    tensor: str = ""
+
+    @staticmethod
+    def at(node: Node, why: str, advice: str = "") -> Problem:
+        return Problem(node.label, node.kind, why, advice, node.result)
+
+
+def is_allowed(node: Node, allowed: Collection[str]) -> bool:
+    return bool(allowed) and any(name in allowed for name in (node.op, node.kind, f"{node.domain}::{node.op}"))
+
+
+def type_misfits(node: Node, schema: schemas.Schema, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+    for formal, name in schema.typed_operands(node):
+        if not formal.takes(fact := facts[name]):
+            kind = str(fact) if fact.container else dtypes.name(fact.dtype)
+            yield Objection(f"{schema} does not take {kind} as {formal.name}", dtype=fact.dtype, remedies="exact")
+
+
+def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+    if target.missing_kernels and not node.domain and (schema := schemas.of(node)):
+        for index, name in enumerate(node.inputs):
+            dtype = facts[name].dtype
+            if name and (str(schema), schema.input(index).parameter, dtype) in target.missing_kernels:
+                yield Objection(f"{target.title} has no {dtypes.name(dtype)} kernel for {schema}", dtype=dtype)
+                return
+
+
+def node_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+    if target.operators is not None and node.kind not in target.operators:
+        plugin = f"If a plugin provides it, pass --allow-op {node.op}; otherwise export the model without it."
+        yield Objection(f"{target.title} has no {node.kind} operator", "" if schemas.is_standard(node) else plugin)
+        return
+    if not node.domain and (restrictions := target.restrictions_for(node.op)):
+        operands = Operands(node, facts)
+        for restriction in restrictions:
+            if all(_holds(operands, restriction, key, value) for key, value in restriction.conditions.items()):
+                yield _stated(target, restriction, operands)
+    yield from missing_kernels(target, node, facts)
+    if target.absent_types or target.boundary_types or target.max_rank or not target.sequences:
+        yield from _tensor_objections(target, node, facts)
+
+
+def _tensor_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+    used = [facts[name] for name in (*node.inputs, *node.outputs) if name]
+    for dtype in dict.fromkeys(fact.dtype for fact in used):
+        if dtype in target.absent_types:
+            yield Objection(f"{target.title} has no {dtypes.name(dtype)} tensors")
+        elif dtype in target.boundary_types and node.op != "Cast":
+            yield Objection(_boundary_only(target, dtype), dtype=dtype)
+    if not target.sequences and any(fact.container for fact in used):
+        yield Objection(f"{target.title} has no sequences or optionals")
+    if target.max_rank and any((fact.rank or 0) > target.max_rank for fact in used):
+        yield Objection(f"{target.title} takes at most {target.max_rank} dimensions")
+
+
+def _boundary_only(target: Target, dtype: int) -> str:
+    return f"{target.title} takes {dtypes.name(dtype)} only as an input or output, next to a Cast"
+
+
+def _typed_operands(node: Operands, restriction: Restriction) -> list[Fact]:
+    operand = restriction.conditions.get("operand")
+    if operand == "*":
+        return [node.facts[name] for name in (*node.node.inputs, *node.node.outputs) if name]
+    fact = node.fact(operand) if operand else node.input(0)
+    return [fact] if fact else []
+
+
+def _values(node: Operands, name: str) -> list[Any]:
+    if (fact := node.fact(name)) and fact.tensor:
+        return list(set(fact.tensor.array.ravel().tolist()))
+    value = node.get(name)
+    return [] if value is None else list(value) if isinstance(value, tuple) else [value]
+
+
+def _computed(node: Operands, names: list[str]) -> tuple[str, ...]:
+    return tuple(node.tensor_name(name) for name in names if (fact := node.fact(name)) and not fact.stored)
+
+
+def _holds(node: Operands, restriction: Restriction, key: str, wanted: Any) -> bool:
+    match key:
+        case "is":
+            return all(any(value in wanted[name] for value in _values(node, name)) for name in wanted)
+        case "is_not":
+            return all(
+                node.is_unknown(name) or any(value not in wanted[name] for value in _values(node, name))
+                for name in wanted
+            )
+        case "computed":
+            return bool(_computed(node, wanted))
+        case "given":
+            return any(map(node.given, wanted))
+        case "omitted":
+            return not all(map(node.given, wanted))
+        case "types":
+            return any(fact.dtype in wanted for fact in _typed_operands(node, restriction))
+        case "rank_outside":
+            ranks = [fact.rank for fact in _typed_operands(node, restriction) if fact.rank is not None]
+            return any(not wanted[0] <= rank <= wanted[1] for rank in ranks)
+        case "opsets":
+            return bool(wanted[0] <= node.node.opset <= wanted[1])
+        case "dynamic":
+            return bool(any(fact.static_shape is None for fact in _typed_operands(node, restriction)) == wanted)
+        case "extra_outputs":
+            return bool(any(node.node.outputs[1:]) == wanted)
+        case "form":
+            return bool(FORMS[wanted](node))
+    return True
+
+
+def _stated(target: Target, restriction: Restriction, node: Operands) -> Objection:
+    types = restriction.conditions.get("types", ())
+    dtype = next((fact.dtype for fact in _typed_operands(node, restriction) if fact.dtype in types), 0)
+    why = f"{target.title} {restriction.why}" + (", and gives wrong results without an error" * restriction.miscomputes)
+    constants = _computed(node, restriction.conditions.get("computed", []))
+    return Objection(why, restriction.advice, dtype, constants, "any" if restriction.rewrite else "none")
+
+
+def needed_ir_version(model: Model) -> int:
+    """The oldest IR version that can hold the model. Types are the only features that an old reader cannot skip."""
+    used = {dtypes.name(fact.dtype) for fact in facts_of(model).values()}
+    for_types = [version for version, part in _IR_VERSION_OF_TYPES.items() if any(part in name for name in used)]
+    return max([3, *for_types, 8 * bool(model.header.functions)])
+
+
+def model_problems(target: Target, model: Model) -> Iterator[Problem]:
+    """The objections that are not about one node."""
+    graph, facts, title = model.graph, facts_of(model), target.title
+    if not target.min_opset <= model.opset <= target.max_opset:
+        limits = f"{max(target.min_opset, schemas.OLDEST_OPSET)} to {target.max_opset}"
+        yield Problem("file", "", f"the opset is {model.opset}, and {title} takes {limits}")
+    if target.max_ir_version and model.ir_version > target.max_ir_version:
+        yield Problem("file", "", f"the IR version is {model.ir_version}, and {title} reads {target.max_ir_version}")
+    if target.weights_as_inputs and graph.constants.keys() - {port.name for port in model.listed_weights}:
+        yield Problem("file", "", f"{title} finds weights only if they are listed as graph inputs")
+    if model.external_data and not target.external_data:
+        yield Problem("file", "", f"{title} does not read external data", "The weights must fit one 2 GB file.")
+    for node in graph.all_nodes() if target.boundary_types else ():
+        dtype = facts[node.result].dtype
+        if node.kind == "Cast" and dtype in target.boundary_types and node.result not in graph.output_names:
+            yield Problem.at(node, _boundary_only(target, dtype))
+    for side, ports in (("input", graph.inputs), ("output", graph.outputs)):
+        for port in ports:
+            for why, advice in _port_objections(target, model, side, port.name, facts[port.name]):
+                yield Problem(f"{side} {port.name}", "", f"{title} {why}", advice)
+
+
+def _port_objections(target: Target, model: Model, side: str, name: str, fact: Fact) -> Iterator[tuple[str, str]]:
+    if fact.dtype in target.absent_types or (side == "input" and fact.dtype in target.absent_input_types):
+        yield f"takes no {dtypes.name(fact.dtype)} {side}s", "Export the model with another type there."
+    if fact.container and not target.sequences:
+        yield f"takes only tensors as {side}s", "Export the model with plain tensors there."
+    if side == "output":
+        if fact.stored and not target.constant_outputs:
+            yield "takes no constant outputs", "Remove it with --drop-output."
+        if name in model.graph.input_names and not target.passthrough_outputs:
+            yield "renames an input that is also an output", "Remove that output with --drop-output."
+        return
+    if target.identifier_inputs and not (name.isascii() and name.isidentifier()):
+        yield "renames an input whose name is not an identifier", "Allow the renaming, or use --rename."
+    if fact.shape is None and target.family in ("tensorrt", "tvm") and not fact.container:
+        yield "needs the rank of each input", "State the input's shape with --fix-shape."
+    elif target.implicit_batch and not 1 <= (fact.rank or 0) <= 7:
+        yield "needs inputs of rank 1 to 7, with the batch first", "Export the model with a batch axis."
+    elif target.implicit_batch and not all(isinstance(size, int) for size in (fact.shape or ())[1:]):
+        yield "lets only the batch size vary", "Make the other sizes static with --fix-shape."
+
+
+def problems(target: Target, model: Model, allowed: Collection[str] = ()) -> Iterator[Problem]:
+    yield from model_problems(target, model)
+    facts = facts_of(model)
+    functions = {(function.domain, function.name) for function in model.header.functions}
+    for node in model.graph.all_nodes():
+        if is_allowed(node, allowed):
+            continue
+        if (node.domain, node.op) not in functions:
+            for objection in node_objections(target, node, facts):
+                yield Problem.at(node, objection.why, objection.advice)
+        elif not target.local_functions:
+            yield Problem.at(node, f"{target.title} does not read model-local functions")

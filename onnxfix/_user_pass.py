@@ -1,0 +1,159 @@
+"""Run a user's onnx-graphsurgeon function as a pass, and put back what a round trip through graphsurgeon loses."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, helper, numpy_helper
+
+from onnxfix._errors import InputError, VerificationError, brief
+from onnxfix._graph import dtypes
+from onnxfix._graph.edits import map_graphs
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.foreign import with_original_details
+from onnxfix._graph.inference import facts_of
+from onnxfix._graph.ir import Graph, Model, Port
+from onnxfix._graph.reading import read_model
+from onnxfix._graph.tensor import Tensor
+from onnxfix._graph.writing import write_model
+from onnxfix._options import UserPass
+from onnxfix._pass import Context, Outcome, Pass, built_in
+
+_PLACEHOLDER = np.zeros(0, np.float32)
+
+
+def as_pass(function: UserPass) -> Pass:
+    name = getattr(function, "__name__", None) or getattr(getattr(function, "func", None), "__name__", repr(function))
+
+    def run(model: Model, context: Context) -> Outcome:
+        try:
+            edited = built_in().repair(_edited(model, function))[0]
+        except _Raised as raised:
+            raise InputError(f"The pass {name} raised {raised.__cause__!r}.") from raised.__cause__
+        except InputError as error:
+            raise VerificationError(f"The pass {name} leaves an invalid model. {error}") from None
+        renamed = _interface_renames(model.graph, edited.graph, name)
+        old, new = ([(p.name, p.fact.dtype) for p in (*m.graph.inputs, *m.graph.outputs)] for m in (model, edited))
+        if context.options.keep_io and old != new:
+            raise VerificationError(f"The pass {name} changes the inputs or outputs, which keep_io forbids.")
+        gone = [out for out in model.graph.output_names if renamed.get(out, out) not in edited.graph.output_names]
+        before, after = (sum(1 for _ in m.graph.all_nodes()) for m in (model, edited))
+        warnings = tuple(f"The pass {name} removed the output {output!r}." for output in gone)
+        return Outcome(edited, f"your function: {before:,} nodes before, {after:,} after", warnings, renamed)
+
+    return Pass(str(name), run, foreign=True)
+
+
+class _Raised(Exception):
+    pass
+
+
+def _interface_renames(before: Graph, after: Graph, name: object) -> dict[str, str]:
+    renamed = {}
+    for old, new in ((before.input_names, after.input_names), (before.output_names, after.output_names)):
+        if len(old) == len(new):
+            renamed |= {a: b for a, b in zip(old, new, strict=True) if a not in new and b not in old}
+    added = set(after.input_names) - {renamed.get(old, old) for old in before.input_names}
+    if added or not {renamed.get(old, old) for old in before.output_names} & set(after.output_names):
+        what = f"adds the input {min(added)!r}" if added else "keeps none of the outputs"
+        raise VerificationError(f"The pass {name} {what}, so the model no longer computes what it did.")
+    return renamed
+
+
+def _digestible(model: Model) -> Model:
+    """Inferred shapes for the user to read, and nothing that graphsurgeon drops or chokes on."""
+    facts = facts_of(model)
+
+    def plain(port: Port) -> Port:
+        return port if port.fact.dtype else Port(port.name, Fact(dtypes.FLOAT))
+
+    def prepare(graph: Graph) -> Graph:
+        written = (name for node in graph.nodes for name in node.outputs if name not in graph.output_names)
+        nodes = (
+            n.with_attrs(**{k: None for k, v in n.attrs.items() if isinstance(v, AttributeProto)}) for n in graph.nodes
+        )
+        hints = {name: Port(name, facts[name]) for name in written if name and facts[name].dtype}
+        return Graph(
+            tuple(nodes),
+            tuple(map(plain, graph.inputs)),
+            tuple(map(plain, graph.outputs)),
+            graph.constants,
+            hints,
+            graph.header,
+        )
+
+    return replace(model, graph=map_graphs(model.graph, prepare), listed_weights=(), header=ModelProto())
+
+
+def _edited(model: Model, function: UserPass) -> Model:
+    import onnx_graphsurgeon as gs
+    from onnx_graphsurgeon.ir.tensor import LazyValues
+
+    class Lazy(LazyValues):  # type: ignore[misc]
+        """A constant that is copied out of its file only if the function reads it."""
+
+        def __init__(self, source: Tensor) -> None:
+            super().__init__(source.header(""))
+            self.source = source
+
+        def load(self) -> Any:
+            return np.array(self.source.array)
+
+    originals = model.graph.all_constants()
+    graph = gs.import_onnx(write_model(_digestible(model), lambda name, _: numpy_helper.from_array(_PLACEHOLDER, name)))
+    for constant in _constants(graph, gs):
+        if constant.name in originals:
+            constant.values = Lazy(originals[constant.name])
+    try:
+        returned = function(graph)
+    except Exception as error:
+        raise _Raised from error
+    graph = returned if isinstance(returned, gs.Graph) else graph
+    tensors: dict[str, Tensor] = {}
+    for constant in _constants(graph, gs):
+        held = constant._values  # Reading .values would load every weight.
+        tensor = held.source if isinstance(held, Lazy) else Tensor(np.asarray(constant.values))
+        if tensors.setdefault(constant.name, tensor).key != tensor.key:
+            raise InputError(f"Two different constants are called {constant.name!r}.")
+        constant.values = _PLACEHOLDER
+    domains = {
+        "": model.opset,
+        **model.domains,
+        **{entry.domain: entry.version for entry in graph.import_domains or () if entry.domain},
+    }
+    try:
+        imports = [helper.make_opsetid(domain, version) for domain, version in domains.items()]
+        proto = gs.export_onnx(graph, do_type_check=False, opset_imports=imports, ir_version=model.ir_version)
+    except Exception as error:
+        raise InputError(f"graphsurgeon cannot export it: {brief(error)}") from error
+    edited = read_model(proto)
+    return with_original_details(edited.with_graph(_with_values(edited.graph, tensors, model.graph)), model)
+
+
+def _constants(graph: Any, gs: Any) -> list[Any]:
+    found = {id(tensor): tensor for tensor in graph.outputs}
+    for node in graph.nodes:
+        found.update((id(tensor), tensor) for tensor in node.inputs)
+        for body in node.attrs.values():
+            if isinstance(body, gs.Graph):
+                found.update((id(tensor), tensor) for tensor in _constants(body, gs))
+    return [tensor for tensor in found.values() if isinstance(tensor, gs.Constant)]
+
+
+def _with_values(graph: Graph, tensors: Mapping[str, Tensor], original: Graph) -> Graph:
+    """Graphsurgeon copies an outer constant into each subgraph that reads it; such a one goes to the main graph."""
+    homes = collections.Counter(name for inner in graph.graphs() for name in inner.constants)
+    hoisted = {name for name, count in homes.items() if count > 1 or name in original.constants}
+
+    def restore(inner: Graph) -> Graph:
+        own = {name: tensors.get(name, tensor) for name, tensor in inner.constants.items() if name not in hoisted}
+        return replace(inner, constants=own)
+
+    restored = map_graphs(graph, restore)
+    return replace(
+        restored, constants={name: tensors[name] for name in homes if name in hoisted} | dict(restored.constants)
+    )

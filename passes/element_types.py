@@ -1,0 +1,220 @@
+"""Carry the values of an element type that the target lacks in one that it has, throughout the model.
+
+Casting around each node would not do, since the Casts would have the missing type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.edits import Namer, map_graphs, rename_node
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.tensor import Tensor
+from onnxfix._pass import Context, Outcome
+from onnxfix._rules import Builder
+from onnxfix._rules.builder import Workspace
+from onnxfix._targets.objections import QUANTIZERS, node_objections
+
+from .lower.retyping import NARROWING, WRAPPING_OPS, wrapped_like
+
+NAME = "element-types"
+# In these the type is part of the meaning, so they have to be lowered or refused as they are.
+_TYPED_OPS = frozenset(
+    {*QUANTIZERS, "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "ConvInteger"}
+    | {"DequantizePacked", "DynamicQuantizeLinear", "MatMulInteger", "Pack", "QLinearConv", "QLinearMatMul", "Unpack"}
+)
+_CARRIERS = {
+    dtypes.UINT8: dtypes.INT32,
+    dtypes.INT8: dtypes.INT32,
+    dtypes.INT16: dtypes.INT32,
+    dtypes.UINT16: dtypes.INT32,
+    dtypes.UINT32: dtypes.INT64,
+    dtypes.INT64: dtypes.INT32,
+    dtypes.DOUBLE: dtypes.FLOAT,
+    dtypes.BFLOAT16: dtypes.FLOAT,
+    dtypes.FLOAT16: dtypes.FLOAT,
+}
+
+
+def with_carrier_types(model: Model, context: Context) -> Outcome | None:
+    target, facts = context.target, facts_of(model)
+    if NAME in context.options.skip or any(NAME in names for names in context.undone.values()):
+        return None
+    present = {fact.dtype for fact in facts.values()}
+    lacking = {dtype for dtype in present & (target.absent_types | target.boundary_types) if dtype in _CARRIERS}
+    users = {
+        dtype: [n for n in model.graph.all_nodes() if _uses(n, dtype, facts)] for dtype in lacking - {dtypes.INT64}
+    }
+    carriers = {
+        dtype: _carrier(dtype, nodes, facts)
+        for dtype, nodes in users.items()
+        if not any(node.op in _TYPED_OPS or not schemas.is_standard(node) for node in nodes)
+        if dtype in target.absent_types or not _only_at_the_boundary(model, dtype, nodes, context)
+        if _CARRIERS[dtype] not in target.absent_types | target.narrowed_types
+    }
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    if context.options.keep_io:
+        carriers = {
+            old: new
+            for old, new in carriers.items()
+            if old in target.boundary_types or all(p.fact.dtype != old for p in ports)
+        }
+    narrowed_inputs = [] if context.options.keep_io else _narrowable_inputs(model, context)
+    if not carriers and not narrowed_inputs:
+        return None
+    graph = _Carrier(model, carriers).whole(kept=target.boundary_types)
+    inputs = (
+        replace(p, fact=p.fact.with_dtype(dtypes.INT32)) if p.name in narrowed_inputs else p for p in graph.inputs
+    )
+    graph = replace(graph, inputs=tuple(inputs))
+    warnings = [
+        f"The {side} {old.name!r} is now {dtypes.name(new.fact.dtype)} instead of {dtypes.name(old.fact.dtype)}, "
+        f"which {target.title} lacks. Change the calling code to match."
+        for side, olds, news in (
+            ("input", model.graph.inputs, graph.inputs),
+            ("output", model.graph.outputs, graph.outputs),
+        )
+        for old, new in zip(olds, news, strict=True)
+        if old.fact.dtype != new.fact.dtype
+    ]
+    changes = carriers | ({dtypes.INT64: dtypes.INT32} if narrowed_inputs else {})
+    return Outcome(
+        model.with_graph(graph),
+        ", ".join(f"{dtypes.name(old)} -> {dtypes.name(new)}" for old, new in changes.items()),
+        (*warnings, *[NARROWING] * (dtypes.DOUBLE in carriers)),
+        part_of={name: NAME for dtype in carriers for node in users[dtype] for name in node.outputs},
+    )
+
+
+def _uses(node: Node, dtype: int, facts: Facts) -> bool:
+    return any(facts[name].dtype == dtype for name in (*node.inputs, *node.outputs))
+
+
+def _carrier(dtype: int, nodes: list[Node], facts: Facts) -> int:
+    """An image that is only rearranged and then cast is best fed as float32, which every operator takes."""
+    computes = any(
+        node.op in WRAPPING_OPS or node.op == "Div" or node.op == "Mod"
+        for node in nodes
+        if facts[node.result].dtype == dtype
+    )
+    return dtypes.FLOAT if dtype in dtypes.INTEGERS and dtypes.bits(dtype) <= 16 and not computes else _CARRIERS[dtype]
+
+
+def _only_at_the_boundary(model: Model, dtype: int, nodes: list[Node], context: Context) -> bool:
+    facts, interface = facts_of(model), {*model.graph.input_names, *model.graph.output_names}
+    inner = (name for node in nodes for name in node.outputs if facts[name].dtype == dtype and name not in interface)
+    return not any(inner) and all(n.op == "Cast" and not any(node_objections(context.target, n, facts)) for n in nodes)
+
+
+def _narrowable_inputs(model: Model, context: Context) -> list[str]:
+    """int64 inputs that the target refuses, and that serve only as indices, which may as well be int32."""
+    if dtypes.INT64 not in context.target.absent_input_types:
+        return []
+    names = [port.name for port in model.graph.inputs if port.fact.dtype == dtypes.INT64]
+    other_uses = {
+        name for node in model.graph.all_nodes() for name in node.inputs[: 1 if node.op == "Gather" else None]
+    }
+    return [name for name in names if name not in other_uses and name not in model.graph.output_names]
+
+
+class _Carrier:
+    def __init__(self, model: Model, carriers: Mapping[int, int]) -> None:
+        self._model, self._carriers, self._old = model, carriers, facts_of(model)
+        carried = {
+            name: replace(fact.declaration(), dtype=carriers[fact.dtype])
+            for name, fact in self._old.items()
+            if fact.dtype in carriers
+        }
+        self._space = Workspace(Facts(self._old | carried), Namer.for_tensors(model.graph))
+
+    def whole(self, kept: frozenset[int]) -> Graph:
+        """Inputs and outputs of a `kept` type stay as they are, with a Cast beside each."""
+        main = self._model.graph
+        graph = map_graphs(main, self._graph)
+        stays = {
+            p.name: p for p in (*main.inputs, *main.outputs) if p.fact.dtype in kept and p.fact.dtype in self._carriers
+        }
+        inner = {name: self._space.names.fresh(f"{name}/~carried") for name in stays}
+        first = [
+            node
+            for name in main.input_names
+            if name in stays
+            for node in self._casts(name, inner[name], self._carriers[stays[name].fact.dtype])
+        ]
+        last = [
+            node
+            for name in stays
+            if name not in main.input_names
+            for node in self._casts(inner[name], name, stays[name].fact.dtype)
+        ]
+        return replace(
+            graph,
+            nodes=(*first, *(rename_node(node, inner) for node in graph.nodes), *last),
+            constants={inner.get(name, name): tensor for name, tensor in graph.constants.items()},
+            inputs=tuple(stays.get(port.name, port) for port in graph.inputs),
+            outputs=tuple(stays.get(port.name, port) for port in graph.outputs),
+        )
+
+    def _casts(self, source: str, result: str, to: int) -> list[Node]:
+        """By way of float32, the only partner of uint8 in TensorRT 8.5."""
+        if to == dtypes.FLOAT:
+            return [Node("Cast", (source,), (result,), {"to": to}, self._model.opset)]
+        middle = self._space.names.fresh(f"{result}/~float")
+        return [
+            *self._casts(source, middle, dtypes.FLOAT),
+            Node("Cast", (middle,), (result,), {"to": to}, self._model.opset),
+        ]
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        to = self._carriers.get(tensor.dtype)
+        if to is None:
+            return tensor
+        array = tensor.array
+        if tensor.dtype == dtypes.DOUBLE:  # A mask of the lowest float64 must not turn into infinity.
+            array = np.where(
+                np.isfinite(array), np.clip(array, np.finfo(np.float32).min, np.finfo(np.float32).max), array
+            )
+        return Tensor(array.astype(dtypes.to_numpy(to)))
+
+    def _port(self, port: Port) -> Port:
+        to = self._carriers.get(port.fact.dtype)
+        return replace(port, fact=port.fact.with_dtype(to)) if to else port
+
+    def _graph(self, graph: Graph) -> Graph:
+        constants = {name: self._tensor(tensor) for name, tensor in graph.constants.items()}
+        nodes = [new for node in graph.nodes for new in self._node(node, constants)]
+        inputs, outputs = tuple(map(self._port, graph.inputs)), tuple(map(self._port, graph.outputs))
+        return replace(graph, nodes=tuple(nodes), constants=constants, inputs=inputs, outputs=outputs)
+
+    def _node(self, node: Node, constants: dict[str, Tensor]) -> list[Node]:
+        if not any(self._old[name].dtype in self._carriers for name in node.outputs + node.inputs):
+            return [node]
+        node = node.with_attrs(
+            **{
+                name: self._carriers.get(node.attrs[name]) or node.attrs[name]
+                for name in ("to", "dtype")
+                if name in node.attrs
+            },
+            **{name: self._tensor(value) for name, value in node.attrs.items() if isinstance(value, Tensor)},
+        )
+        dtype, carried = self._old[node.result].dtype, self._space.facts[node.result]
+        if (
+            node.op == "Cast"
+            and self._space.facts[node.inputs[0]].dtype == carried.dtype
+            and dtype not in dtypes.INTEGERS & self._carriers.keys()
+        ):
+            return [replace(node, op="Identity", attrs={})]
+        if dtype not in self._carriers or dtype not in dtypes.INTEGERS or node.op not in WRAPPING_OPS:
+            return [node]
+        # Where the narrow type would have overflowed, the wide one has to wrap around too.
+        unwrapped = self._space.names.fresh(f"{node.result}/~wide")
+        self._space.facts[unwrapped] = carried
+        g = Builder(self._space, node)
+        result = wrapped_like(g, g.value(unwrapped), dtype)
+        constants.update(g.constants)
+        return [replace(node, outputs=(unwrapped,)), *(rename_node(new, {result.name: node.result}) for new in g.nodes)]

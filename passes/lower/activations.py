@@ -1,0 +1,129 @@
+"""Activations."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfix._graph import dtypes
+from onnxfix._rules import F16, F32, I32, I64, Builder, Case, Outputs, Value, applies, const, lower, require, weights
+
+from ..idioms import along, arange, dim, extreme, widened
+
+
+@lower("Gelu", Case(F32(2, 3)), Case(F16(2, 3), approximate="tanh"))
+def gelu(g: Builder, x: Value, approximate: str) -> Value:
+    """The formula with Erf, or with Tanh where the node asks for that."""
+    y = widened(x)
+    if approximate == "tanh":
+        gate = g.Tanh((y + y * y * y * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        gate = g.Erf(y / math.sqrt(2))
+    return (y * (gate + 1) * 0.5).cast(x.dtype)
+
+
+@lower("HardSwish", Case(F32(2, 3, low=-5, high=5)))
+def hard_swish(g: Builder, x: Value) -> Value:
+    """x * HardSigmoid(x)."""
+    return x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@lower("HardSigmoid", Case(F32(2, 3), alpha=0.4))
+def hard_sigmoid(g: Builder, x: Value, alpha: float, beta: float) -> Value:
+    """A line, clipped to [0, 1]."""
+    return g.Clip(x * alpha + beta, 0, 1)
+
+
+@lower("Mish", Case(F32(2, 3)))
+def mish(g: Builder, x: Value) -> Value:
+    """x * Tanh(Softplus(x))."""
+    return x * g.Tanh(g.Softplus(x))
+
+
+@lower("Swish", Case(F32(2, 3), alpha=1.5))
+def swish(g: Builder, x: Value, alpha: float) -> Value:
+    """x * Sigmoid(alpha * x)."""
+    return x * g.Sigmoid(x * alpha)
+
+
+@lower("SwiGLU GeGLU", Case(F32(2, 3), F32(2, 3), alpha=2.0), Case(F16(2, 3), F16(2, 3), op="GeGLU"), ignores="*")
+def gated_unit(g: Builder, x: Value, b: Value) -> Value:
+    """The activation of one input times the other."""
+    return (g.op("Swish" if g.node.op == "SwiGLU" else "Gelu", widened(x), **g.node.attrs) * widened(b)).cast(x.dtype)
+
+
+@lower("Celu", Case(F32(2, 3), alpha=2.0))
+def celu(g: Builder, x: Value, alpha: float) -> Value:
+    """A scaled Elu."""
+    return g.Elu(x / alpha) * alpha if alpha > 0 else g.Relu(x) + g.Min(g.Expm1(x / alpha) * alpha, 0)
+
+
+@lower("Elu Selu", Case(F32(2, 3), alpha=2.0), Case(F32(2, 3), op="Selu"))
+def elu(g: Builder, x: Value, alpha: float, gamma: float = 1.0) -> Value:
+    """Relu plus the exponential part."""
+    return (g.Relu(x) + g.Expm1(g.Min(x, 0)) * alpha) * gamma
+
+
+@lower("LeakyRelu PRelu", Case(F32(2, 3), alpha=0.1), Case(F32(2, 3), weights(3), op="PRelu"))
+def leaky_relu(g: Builder, x: Value, slope: Value | None, alpha: float | None) -> Value:
+    """Relu(x) - slope * Relu(-x)."""
+    return g.Relu(x) - g.Relu(-x) * (slope or alpha)
+
+
+@lower("Relu", Case(I64(2, 3)))
+def relu(g: Builder, x: Value) -> Value:
+    """Max(x, 0)."""
+    return g.Max(x, 0)
+
+
+@lower("Softplus", Case(F32(2, 3)))
+def softplus(g: Builder, x: Value) -> Value:
+    """Relu(x) + Log1p(Exp(-|x|)), which does not overflow."""
+    return g.Relu(x) + g.Log1p(g.Exp(-g.Abs(x)))
+
+
+@lower("Softsign", Case(F32(2, 3)))
+def softsign(g: Builder, x: Value) -> Value:
+    """x / (1 + |x|)."""
+    return x / (g.Abs(x) + 1)
+
+
+@lower("ThresholdedRelu", Case(F32(2, 3), alpha=0.5))
+def thresholded_relu(g: Builder, x: Value, alpha: float) -> Value:
+    """A comparison and Where."""
+    return g.Where(x > alpha, x, 0)
+
+
+@lower("Shrink", Case(F32(2, 3), bias=0.3))
+def shrink(g: Builder, x: Value, bias: float, lambd: float) -> Value:
+    """Two comparisons and Where."""
+    require(x.dtype in dtypes.FLOATS, "its input is not a float")
+    return g.Where(x < -lambd, x + bias, g.Where(x > lambd, x - bias, 0))
+
+
+@lower("Clip", Case(F32(2, 3), None, const(1)), ignores="*")
+def clip_with_both_bounds(g: Builder, x: Value, min: Value | None, max: Value | None) -> Outputs:
+    """Fill in a missing lower bound."""
+    applies(min is None and max is not None)
+    return g.same(min=g.const(extreme(x.dtype, highest=False), x.dtype))
+
+
+@lower("Clip", Case(I32(2, 3), const(-9, "int32"), const(9, "int32")), Case(F32(2, 3), F32()))
+def clip_to_min_max(g: Builder, x: Value, min: Value | None, max: Value | None) -> Value:
+    """Max, then Min."""
+    x = g.Max(x, min) if min else x
+    return g.Min(x, max) if max else x
+
+
+@lower("Softmax LogSoftmax", Case(F32(2, 3, 4), axis=1), Case(F16(2, 3), op="LogSoftmax"))
+def softmax(g: Builder, x: Value, axis: int) -> Value:
+    """Subtract the maximum, exponentiate and normalize."""
+    shifted = widened(x) - widened(g.ReduceMax(x, [axis]))
+    powers = g.Exp(shifted)
+    total = g.ReduceSum(powers, [axis])
+    return (powers / total if g.node.op == "Softmax" else shifted - g.Log(total)).cast(x.dtype)
+
+
+@lower("Hardmax", Case(F32(2, 3, 4), axis=1))
+def hardmax(g: Builder, x: Value, axis: int) -> Value:
+    """Compare each position with ArgMax."""
+    return g.Equal(g.ArgMax(x, axis=axis), along(g, arange(g, dim(g, x, axis)), axis, x.rank)).cast(x.dtype)

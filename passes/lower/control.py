@@ -1,0 +1,151 @@
+"""Loops of a known length, sequences with fixed positions, and optionals."""
+
+from __future__ import annotations
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.ir import Graph
+from onnxfix._limits import UNROLLED_NODES, UNROLLED_STEPS
+from onnxfix._rules import F32, Builder, Case, Declined, Outputs, Value, applies, lower, require
+
+from ..idioms import concat, take
+
+
+def _require_small(steps: int, body: Graph) -> None:
+    require(steps <= UNROLLED_STEPS, f"its {steps:,} steps are over the limit of {UNROLLED_STEPS}")
+    size = steps * sum(1 for _ in body.all_nodes())
+    require(size <= UNROLLED_NODES, f"written out, it would have {size:,} nodes, over the limit of {UNROLLED_NODES:,}")
+
+
+def _stacked(g: Builder, rows: list[Value], axis: int) -> Value:
+    require(rows, "it has no steps to stack")
+    axis %= rows[0].rank + 1
+    return concat(g, [g.Unsqueeze(row, [axis]) for row in rows], axis)
+
+
+@lower("If")
+def if_with_known_condition(g: Builder, x: Value, then_branch: Graph, else_branch: Graph) -> Outputs:
+    """Keep the branch that is always taken."""
+    applies(x.known is not None)
+    return g.inline(then_branch if x.known else else_branch, [])
+
+
+@lower("Loop")
+def unroll_loop(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
+    """Write out the iterations of a Loop whose length is static, at most 512."""
+    limit, running, *state = [*inputs, None, None][: max(2, len(inputs))]
+    heeds_condition = running is not None
+    require(limit is None or limit.known is not None, "its trip count is computed when the model runs")
+    steps = int(limit.known.item()) if limit and limit.known is not None else UNROLLED_STEPS + 1
+    rows: list[list[Value]] = []
+    counter_shape, flag_shape = (g.facts[name].static_shape or () for name in body.input_names[:2])
+    while len(rows) < steps:
+        if heeds_condition and running:
+            require(running.known is not None, "its condition is computed when the model runs")
+            if not running.known:
+                break
+        _require_small(len(rows) + 1, body)
+        counter = g.Reshape(g.const(len(rows)), list(counter_shape))
+        running, *results = g.inline(body, [counter, running or g.Reshape(g.const(True), list(flag_shape)), *state])
+        state = [*results[: len(state)]]
+        rows.append(results[len(state) :])
+    scans = len(g.node.outputs) - len(state)
+    return [*state, *(_stacked(g, [row[index] for row in rows], 0) for index in range(scans))]
+
+
+@lower("Scan")
+def unroll_scan(
+    g: Builder,
+    inputs: list[Value],
+    body: Graph,
+    num_scan_inputs: int,
+    scan_input_axes: list[int] | None,
+    scan_input_directions: list[int] | None,
+    scan_output_axes: list[int] | None,
+    scan_output_directions: list[int] | None,
+) -> Outputs:
+    """Write out the iterations of a Scan whose length is static, at most 512."""
+    zeros = [0] * (len(inputs) + len(g.node.outputs))
+    state = inputs[:-num_scan_inputs]
+    scanned = list(
+        zip(inputs[-num_scan_inputs:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False)
+    )
+    steps, rows = scanned[0][0].size(scanned[0][1]), []
+    _require_small(steps, body)
+    for step in range(steps):
+        items = [g.Gather(x, steps - 1 - step if backwards else step, axis=axis) for x, axis, backwards in scanned]
+        results = g.inline(body, [*state, *items])
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    stacks = zip(
+        range(len(g.node.outputs) - len(state)),
+        scan_output_axes or zeros,
+        scan_output_directions or zeros,
+        strict=False,
+    )
+    return [
+        *state,
+        *(_stacked(g, [row[i] for row in rows][:: -1 if backwards else 1], axis) for i, axis, backwards in stacks),
+    ]
+
+
+def _elements(g: Builder, sequence: Value) -> list[Value]:
+    """The tensors of a sequence, found by following the nodes that built it."""
+    edits = []
+    while (node := g.producer(sequence)) and node.node.op in ("SequenceInsert", "SequenceErase", "Identity"):
+        require(not node.is_unknown("position"), "a position in the sequence is computed when the model runs")
+        edits.append(node)
+        sequence = g.value(node.node.inputs[0])
+    if node and node.node.op in ("SequenceConstruct", "SequenceEmpty"):
+        items = list(map(g.value, node.node.inputs))
+    elif node and node.node.op == "SplitToSequence":
+        require(not node.is_unknown("split"), "the sizes of the parts are computed when the model runs")
+        items = _parts(g, g.value(node.node.inputs[0]), node.get("axis"), node.get("split"), node.get("keepdims"))
+    else:
+        raise Declined("the length of the sequence is known only when the model runs")
+    for edit in reversed(edits):
+        if edit.node.op == "SequenceInsert":
+            items.insert(edit.get("position", len(items)), g.value(edit.node.inputs[1]))
+        elif edit.node.op == "SequenceErase":
+            require(-len(items) <= edit.get("position", -1) < len(items), "a position is outside the sequence")
+            del items[edit.get("position", -1)]
+    return items
+
+
+def _parts(g: Builder, x: Value, axis: int, split: int | tuple[int, ...] | None, keepdims: int) -> list[Value]:
+    if split is None and not keepdims:
+        return [g.Gather(x, index, axis=axis) for index in range(x.size(axis))]
+    if isinstance(split, tuple):
+        return [take(g, x, axis, sum(split[:index]), sum(split[: index + 1])) for index in range(len(split))]
+    return [take(g, x, axis, start, start + (split or 1)) for start in range(0, x.size(axis), split or 1)]
+
+
+@lower("SequenceAt SequenceLength ConcatFromSequence")
+def sequence_to_tensors(g: Builder, x: Value, position: Value | None, axis: int | None, new_axis: int | None) -> Value:
+    """Use the tensors themselves, where the length of a sequence and the positions in it are fixed."""
+    items = _elements(g, x)
+    if g.node.op == "SequenceLength":
+        return g.const(len(items))
+    require(items, "the sequence is empty")
+    if position is None:
+        return _stacked(g, items, axis or 0) if new_axis else concat(g, items, axis or 0)
+    if position.known is None:
+        require(len({item.shape for item in items}) == 1, "its position is computed, and the tensors differ in shape")
+        return g.Gather(_stacked(g, items, 0), position, axis=0)
+    require(-len(items) <= position.known.item() < len(items), "the position is outside the sequence")
+    return items[int(position.known.item())]
+
+
+@lower("OptionalHasElement OptionalGetElement", Case(F32(2, 3)), Case(F32(2, 3), op="OptionalGetElement"))
+def optional_to_tensor(g: Builder, inputs: list[Value | None]) -> Value:
+    """Use the tensor itself, where it is certain whether the optional holds one."""
+    value = inputs[0] if inputs else None
+    if value and value.fact.container:
+        source = g.producer(value)
+        if source is None or source.node.op != "Optional":
+            raise Declined("whether it holds a value is known only when the model runs")
+        value = g.value(source.node.inputs[0]) if any(source.node.inputs) else None
+    if g.node.op == "OptionalHasElement":
+        return g.const(value is not None, dtypes.BOOL)
+    if value is None:
+        raise Declined("it is always empty")
+    return value

@@ -1,0 +1,99 @@
+"""Operators that pick elements by position."""
+
+from __future__ import annotations
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.dtypes import INT64
+from onnxfix._rules import BOOL, F32, I32, I64, Builder, Case, Value, applies, const, lower
+
+from ..idioms import along, arange, dim, dims, from_front, product, reshape, scalar
+
+
+def flat_positions(g: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """For GatherElements and ScatterElements: where in the flattened x each index points."""
+    flat = None
+    for each, size in enumerate(dims(g, x)):
+        if each == x.axis(axis):
+            position = from_front(g, indices.cast(INT64), size)
+        else:
+            position = along(g, arange(g, dim(g, indices, each)), each, x.rank)
+        flat = flat * size + position if flat else position
+    assert flat
+    return flat
+
+
+def flat_rows(g: Builder, x: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
+    """For GatherND and ScatterND: x with its indexed axes merged, and the row that each index tuple means."""
+    sizes, depth = dims(g, x), batch_dims + indices.size(-1)
+    rows = g.const(0)
+    for axis, size in enumerate(sizes[:depth]):
+        if axis < batch_dims:
+            position = along(g, arange(g, size), axis, indices.rank - 1)
+        else:
+            position = from_front(g, g.Gather(indices.cast(INT64), axis - batch_dims, axis=indices.rank - 1), size)
+        rows = rows * scalar(g, size) + position if axis else position
+    applies(depth)
+    return (x if depth == 1 else reshape(g, x, product(g, sizes[:depth]), *sizes[depth:])), rows
+
+
+@lower("GatherElements", Case(F32(3, 4, 2), I64(2, 5, 2, low=-4, high=3), axis=1))
+def gather_elements(g: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Gather from the flattened tensor."""
+    return g.Gather(reshape(g, x, -1), flat_positions(g, x, indices, axis), axis=0)
+
+
+@lower(
+    "GatherND",
+    Case(F32(3, 4, 2), I64(5, 2, low=-3, high=2), static=[1]),
+    Case(F32(2, 4, 3), I64(2, 5, 1, low=-4, high=3), batch_dims=1, static=[2]),
+)
+def gather_nd(g: Builder, x: Value, indices: Value, batch_dims: int) -> Value:
+    """Merge the indexed axes, and Gather."""
+    return g.Gather(*flat_rows(g, x, indices, batch_dims), axis=0)
+
+
+@lower("Trilu", Case(F32(2, 3, 4), const(1, "int64")), Case(I64(4, 3), I64(low=-2, high=2), upper=0), Case(BOOL(3, 3)))
+def trilu(g: Builder, x: Value, k: Value | None, upper: int) -> Value:
+    """Select under a mask of row and column numbers."""
+    diagonal = g.Unsqueeze(arange(g, dim(g, x, -2)), [1]) + (k or 0)
+    columns = arange(g, dim(g, x, -1))
+    outside = columns < diagonal if upper else columns > diagonal
+    return ~outside & x if x.dtype == dtypes.BOOL else g.Where(outside, 0, x)
+
+
+@lower("EyeLike", Case(F32(3, 4), k=1), Case(I32(3, 3), dtype=dtypes.FLOAT))
+def eye_like(g: Builder, x: Value, k: int, dtype: int | None) -> Value:
+    """Compare row and column numbers."""
+    return g.Equal(g.Unsqueeze(arange(g, dim(g, x, 0)), [1]) + k, arange(g, dim(g, x, 1))).cast(dtype or x.dtype)
+
+
+@lower("OneHot", Case(I64(2, 3, low=-6, high=6), 4, const([1, 3]), axis=1))
+def one_hot(g: Builder, x: Value, depth: Value, values: Value, axis: int) -> Value:
+    """Compare the indices with 0, 1, 2 and so on."""
+    axis, count = axis % (x.rank + 1), scalar(g, depth).cast(INT64)
+    hot = g.Equal(
+        g.Unsqueeze(from_front(g, x.cast(INT64), count), [axis]), along(g, arange(g, count), axis, x.rank + 1)
+    )
+    return g.Gather(values, hot.cast(INT64), axis=0)
+
+
+@lower(
+    "ReverseSequence",
+    Case(F32(4, 3, 2), I64(3, low=1, high=4)),
+    Case(F32(3, 4), I64(3, low=0, high=4), batch_axis=0, time_axis=1),
+)
+def reverse_sequence(g: Builder, x: Value, sequence_lens: Value, batch_axis: int, time_axis: int) -> Value:
+    """Gather each step from its mirrored position."""
+    steps, lengths = along(g, arange(g, dim(g, x, time_axis)), time_axis, 2), along(g, sequence_lens, batch_axis, 2)
+    source = g.Where(steps < lengths, lengths - 1 - steps, steps)
+    batches = along(g, arange(g, dim(g, x, batch_axis)), batch_axis, 2)
+    first, second = (source, batches) if time_axis == 0 else (batches, source)
+    return g.Gather(reshape(g, x, -1, *dims(g, x)[2:]), first * dim(g, x, 1) + second, axis=0)
+
+
+@lower("Compress", Case(F32(3, 4), [True, False, True], axis=1), Case(F32(2, 2), BOOL(4)))
+def compress(g: Builder, x: Value, condition: Value, axis: int | None) -> Value:
+    """Gather the positions where the condition holds."""
+    known = condition.known
+    chosen = g.Squeeze(g.NonZero(condition), [0]) if known is None else g.const(known.nonzero()[0])
+    return g.Gather(reshape(g, x, -1), chosen, axis=0) if axis is None else g.Gather(x, chosen, axis=axis)

@@ -1,0 +1,175 @@
+"""Matrix products and convolutions."""
+
+from __future__ import annotations
+
+import collections
+import string
+
+from onnxfix._graph import dtypes
+from onnxfix._rules import F16, F32, I64, Builder, Case, Outputs, Value, applies, lower, require, weights
+
+from ..idioms import along, arange, concat, dim, dims, filled, move_axis, product, reshape, take, transpose, widened
+
+
+@lower(
+    "Gemm",
+    Case(F32(2, 4, 3), weights(5, 4), weights(5), transA=1, transB=1, alpha=0.5, beta=2.0),
+    Case(F32(3), weights(3, 2)),
+)
+def gemm_to_matmul(
+    g: Builder, x: Value, b: Value, c: Value | None, alpha: float, beta: float, transa: int, transb: int
+) -> Value:
+    """MatMul and Add."""
+    require(x.dtype in dtypes.FLOATS or (alpha % 1 == 0 and beta % 1 == 0), "it scales integers by a fraction")
+    a = move_axis(g, x, -1, -2) if transa and x.rank > 1 else x
+    y = (a @ (transpose(g, b, [1, 0]) if transb else b)) * alpha
+    return y + c * beta if c and beta else y
+
+
+@lower("MatMul", Case(F32(4), F32(2, 4, 3)), Case(F32(2, 3, 4), F32(4)))
+def matmul_of_matrices(g: Builder, x: Value, b: Value) -> Value:
+    """Make a vector a one-row or one-column matrix."""
+    applies(1 in (x.rank, b.rank))
+    y = (g.Unsqueeze(x, [0]) if x.rank == 1 else x) @ (g.Unsqueeze(b, [1]) if b.rank == 1 else b)
+    return g.Squeeze(y, [y.rank - 2] * (x.rank == 1) + [y.rank - 1] * (b.rank == 1))
+
+
+@lower("Conv ConvTranspose", Case(F32(1, 2, 4, 4), weights(3, 2, 2, 2), F32(3)), ignores="*")
+def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
+    """Add a computed bias afterwards."""
+    applies(b and not b.fact.stored)
+    assert b
+    y: Value = g.same(b=None)
+    return y + along(g, b, 1, y.rank)
+
+
+@lower(
+    "ConvTranspose",
+    Case(F32(1, 1, 3, 3), weights(1, 2, 3, 3), strides=[3, 2], output_shape=[10, 6], static=True),
+    ignores="*",
+)
+def conv_transpose_with_pads(g: Builder, x: Value, w: Value, output_shape: list[int] | None, auto_pad: str) -> Outputs:
+    """State the padding that output_shape implies."""
+    applies(output_shape)
+    count = x.rank - 2
+    strides, dilations = (g.operands.get(name, [1] * count) for name in ("strides", "dilations"))
+    extra, before, after = list(g.operands.get("output_padding", [0] * count)), [], []
+    for axis, wanted in enumerate((output_shape or [])[-count:]):
+        total = (
+            strides[axis] * (x.size(axis + 2) - 1) + extra[axis] + (w.size(axis + 2) - 1) * dilations[axis] + 1 - wanted
+        )
+        extra[axis], total = extra[axis] + max(-total, 0), max(total, 0)
+        before.append(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
+        after.append(total - before[-1])
+    return g.same(output_shape=None, auto_pad=None, pads=before + after, output_padding=extra)
+
+
+_Term = tuple[Value, str]
+
+
+def _labelled(equation: str, inputs: list[Value]) -> tuple[list[_Term], str]:
+    """Each operand with one label per axis, and the result's labels. An ellipsis gets digits and signs."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    spare = string.digits + "!#$%&"
+    counts = [x.rank - len(term) + 3 if "..." in term else 0 for x, term in zip(inputs, left.split(","), strict=True)]
+    shared = spare[: max(counts)]
+    terms = [term.replace("...", shared[len(shared) - n :]) for term, n in zip(left.split(","), counts, strict=True)]
+    once = sorted(label for label, n in collections.Counter(left).items() if n == 1 and label.isalpha())
+    return list(zip(inputs, terms, strict=True)), right.replace("...", shared) if arrow else shared + "".join(once)
+
+
+def _arranged(g: Builder, term: _Term, labels: str) -> Value:
+    return transpose(g, term[0], map(term[1].index, labels))
+
+
+def _reduced(g: Builder, term: _Term, needed: str) -> _Term:
+    """Take diagonals, and sum over the labels that nothing else has."""
+    x, labels = term
+    while repeated := next((label for label in labels if labels.count(label) > 1), ""):
+        first = labels.index(repeated)
+        second = labels.index(repeated, first + 1)
+        rest = [axis for axis in range(x.rank) if axis not in (first, second)]
+        size = dim(g, x, first)
+        flat = reshape(g, transpose(g, x, [*rest, first, second]), *[0] * len(rest), size * size)
+        x, labels = (
+            g.Gather(flat, arange(g, size) * (size + 1), axis=len(rest)),
+            "".join(labels[a] for a in rest) + repeated,
+        )
+    if summed := [axis for axis, label in enumerate(labels) if label not in needed]:
+        x = g.ReduceSum(x, summed, keepdims=0)
+    return x, "".join(label for label in labels if label in needed)
+
+
+def _contracted(g: Builder, first: _Term, second: _Term, needed: str) -> _Term:
+    first, second = _reduced(g, first, needed + second[1]), _reduced(g, second, needed + first[1])
+    (a, a_labels), (b, b_labels) = first, second
+    batch = "".join(label for label in a_labels if label in b_labels and label in needed)
+    inner = "".join(label for label in a_labels if label in b_labels and label not in needed)
+    rows, columns = (
+        "".join(label for label in labels if label not in batch + inner) for labels in (a_labels, b_labels)
+    )
+    if any((a.shape[a_labels.index(label)] == 1) != (b.shape[b_labels.index(label)] == 1) for label in inner):
+        return _reduced(g, _contracted(g, first, second, needed + inner), needed)  # MatMul cannot broadcast these.
+
+    def sizes(term: _Term, labels: str) -> list[Value]:
+        return [dim(g, term[0], term[1].index(label)) for label in labels]
+
+    def matrix(term: _Term, down: str, across: str) -> Value:
+        x = _arranged(g, term, batch + down + across)
+        if len(down) == len(across) == 1:
+            return x
+        return reshape(g, x, *[0] * len(batch), product(g, sizes(term, down)), product(g, sizes(term, across)))
+
+    left, right = matrix(first, rows, inner), matrix(second, inner, columns)
+    y = left @ right if inner else left * right
+    if (len(rows), len(columns)) != (1, 1):
+        y = reshape(g, y, *[0] * len(batch), *sizes(first, rows), *sizes(second, columns))
+    return y, batch + rows + columns
+
+
+@lower(
+    "Einsum",
+    Case(F32(2, 3, 4, 5), F32(2, 3, 6, 5), equation="bhid,bhjd->bhij"),
+    Case(F32(2, 4, 4), equation="...ii->...i"),
+    Case(F32(2, 3), F32(3, 4), F32(4, 5), equation="ij,jk,kl"),
+    Case(F32(3), F32(3), equation="i,i"),
+    Case(F32(2, 3, 4), F32(5), equation="abc,d->dba"),
+)
+def einsum(g: Builder, inputs: list[Value], equation: str) -> Value:
+    """Contract the operands pair by pair with Transpose, Reshape and MatMul."""
+    terms, result = _labelled(equation, inputs)
+    term = terms[0]
+    for index, other in enumerate(terms[1:], 2):
+        term = _contracted(g, term, other, result + "".join(labels for _, labels in terms[index:]))
+    return _arranged(g, _reduced(g, term, result), result)
+
+
+@lower("GroupedMatMul", Case(F32(3, 4), F32(5, 2, 4), I64(3, 2, low=0, high=4), F32(5, 2), transB=1))
+def grouped_matmul(
+    g: Builder, x: Value, weights: Value, group_indices: Value, bias: Value | None, transb: int
+) -> Value:
+    """Multiply by every group's matrix, and gather the chosen rows. That copies no weights."""
+    if 0 in g.result().shape:
+        return filled(g, 0, x.dtype, *g.result().sizes)
+    every = widened(x) @ transpose(g, widened(weights), [0, 2, 1] if transb else [0, 1, 2])
+    if bias:
+        every = every + g.Unsqueeze(widened(bias), [1])
+    groups, rows, width = dims(g, every)
+    chosen = group_indices.cast(dtypes.INT64) * rows + along(g, arange(g, rows), 0, 2)
+    return g.Gather(reshape(g, every, groups * rows, width), chosen, axis=0).cast(x.dtype)
+
+
+@lower(
+    "CausalConvWithState",
+    Case(F32(2, 3, 5), weights(3, 1, 3), weights(3), F32(2, 3, 4), dilation=2, activation="silu", outputs=2),
+    Case(F16(2, 3, 1), weights(3, 1, 4, dtype="float16"), outputs=2),
+)
+def causal_conv(
+    g: Builder, x: Value, weight: Value, bias: Value | None, past_state: Value | None, dilation: int, activation: str
+) -> Outputs:
+    """A depthwise Conv over the state and the input joined."""
+    history = (weight.size(2) - 1) * dilation
+    joined = concat(g, [past_state or filled(g, 0, x.dtype, *dims(g, x)[:2], history), x], 2) if history else x
+    y = g.Conv(widened(joined), widened(weight), bias and widened(bias), group=weight.size(0), dilations=[dilation])
+    y = y if activation == "none" else g.Swish(y)
+    return [y.cast(x.dtype), take(g, joined, 2, -history) if history else take(g, x, 2, 0, 0)]

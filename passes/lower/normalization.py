@@ -1,0 +1,119 @@
+"""Normalizations. The variance is taken in two passes, and half precision is widened for it."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfix._graph import dtypes
+from onnxfix._rules import F16, F32, Builder, Case, Outputs, Value, applies, lower, require, weights
+
+from ..idioms import along, reshape, reshape_like, widened
+
+_OLD_TENSORRT_EPSILON = 1e-4
+
+
+def _warn_of_overflow(g: Builder) -> None:
+    g.warn(f"{g.node.op} was taken apart. Its squares can overflow in an FP16 engine: keep those layers in FP32.")
+
+
+def _standardized(g: Builder, x: Value, axes: list[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """The result, the mean and the standard deviation."""
+    _warn_of_overflow(g)
+    mean = g.ReduceMean(x, axes)
+    centred = x - mean
+    deviation = g.Sqrt(g.ReduceMean(centred * centred, axes) + epsilon)
+    return centred / deviation, mean, deviation
+
+
+def _from(x: Value, axis: int) -> list[int]:
+    return list(range(axis, 0 if axis < 0 else x.rank))
+
+
+@lower("LayerNormalization", Case(F32(2, 3, 4), weights(4), weights(4), outputs=3), ignores="*")
+def layer_norm_statistics(g: Builder, x: Value, axis: int, epsilon: float, stash_type: int) -> Outputs:
+    """Keep the fused node for the result, and compute the extra outputs beside it."""
+    applies(any(g.node.outputs[1:]))
+    _, mean, deviation = _standardized(g, widened(x), _from(x, axis), epsilon)
+    g.warnings.clear()
+    return [g.LayerNormalization(*g.inputs, **g.node.attrs), mean.cast(stash_type), (1 / deviation).cast(stash_type)]
+
+
+@lower(
+    "LayerNormalization",
+    Case(F32(2, 3, 4, low=995, high=1005), weights(3, 4), axis=1),
+    Case(F16(2, 8, low=-400, high=400), weights(8, dtype="float16"), weights(8, dtype="float16")),
+    ignores=["stash_type"],
+)
+def layer_norm(g: Builder, x: Value, scale: Value, b: Value | None, axis: int, epsilon: float) -> Value:
+    """Subtract the mean, and divide by the standard deviation."""
+    applies(not any(g.node.outputs[1:]))
+    y = _standardized(g, widened(x), _from(x, axis), epsilon)[0].cast(x.dtype) * scale
+    return y + b if b else y
+
+
+@lower(
+    "RMSNormalization",
+    Case(F32(2, 3, 4), weights(4)),
+    Case(F16(2, 8, low=-400, high=400), weights(8, dtype="float16")),
+    ignores=["stash_type"],
+)
+def rms_norm(g: Builder, x: Value, scale: Value, axis: int, epsilon: float) -> Value:
+    """Divide by the root of the mean square."""
+    _warn_of_overflow(g)
+    y = widened(x)
+    return (y / g.Sqrt(g.ReduceMean(y * y, _from(x, axis)) + epsilon)).cast(scale.dtype) * scale
+
+
+def _per_channel(g: Builder, y: Value, scale: Value, bias: Value, rank: int) -> Value:
+    return y * along(g, scale, 1, rank) + along(g, bias, 1, rank)
+
+
+@lower("GroupNormalization", Case(F32(2, 6, 3, 2), weights(6), weights(6), num_groups=3), ignores=["stash_type"])
+def group_norm(g: Builder, x: Value, scale: Value, bias: Value, num_groups: int, epsilon: float) -> Value:
+    """Normalize each group as one row."""
+    rows = _standardized(g, reshape(g, widened(x), 0, num_groups, -1), [2], epsilon)[0]
+    return _per_channel(g, reshape_like(g, rows, x).cast(x.dtype), scale, bias, x.rank)
+
+
+@lower("InstanceNormalization", Case(F32(2, 3, 4, 4, low=-0.01, high=0.01), weights(3), weights(3)), ignores="*")
+def instance_norm_epsilon(g: Builder, x: Value, epsilon: float) -> Outputs:
+    """Scale the input up by a power of two and epsilon with it, for TensorRT 7.0 and older, which raise epsilon to 1e-4."""
+    applies(1e-8 < epsilon < _OLD_TENSORRT_EPSILON and x.dtype == dtypes.FLOAT)
+    factor = 2 ** math.ceil(math.log(_OLD_TENSORRT_EPSILON / epsilon, 4))
+    # Old parsers want both operands of one rank.
+    return g.same(x=x * reshape(g, g.const([float(factor)]), *[1] * x.rank), epsilon=epsilon * factor**2)
+
+
+@lower("InstanceNormalization", Case(F32(2, 3, 4, 5), F32(3), weights(3)))
+def instance_norm(g: Builder, x: Value, scale: Value, b: Value, epsilon: float) -> Value:
+    """Normalize over the spatial axes."""
+    y = _standardized(g, widened(x), list(range(2, x.rank)), epsilon)[0]
+    return _per_channel(g, y.cast(x.dtype), scale, b, x.rank)
+
+
+@lower(
+    "BatchNormalization", Case(F32(2, 3, 4), weights(3), weights(3), weights(3), weights(3) + 2), ignores=["momentum"]
+)
+def batch_norm(g: Builder, inputs: list[Value], epsilon: float) -> Value:
+    """One Sub, Mul and Add per channel."""
+    require(not any(g.node.outputs[1:]), "it is in training mode")
+    x = widened(inputs[0])
+    scale, bias, mean, variance = (value.cast(x.dtype) for value in inputs[1:])
+    y = _per_channel(g, x - along(g, mean, 1, x.rank), scale / g.Sqrt(variance + epsilon), bias, x.rank)
+    return y.cast(inputs[0].dtype)
+
+
+@lower("MeanVarianceNormalization", Case(F32(2, 3, 4, 2)), Case(F32(2, 3), axes=[1], epsilon=0.5))
+def mean_variance_norm(g: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
+    """Subtract the mean, and divide by the standard deviation plus epsilon."""
+    y, axes = widened(x), axes or list(range(x.rank))
+    _, mean, deviation = _standardized(g, y, axes, 0)
+    return ((y - mean) / (deviation + epsilon)).cast(x.dtype)
+
+
+@lower("LpNormalization", Case(F32(2, 3)), Case(F32(2, 3), p=1, axis=0))
+def lp_norm(g: Builder, x: Value, axis: int, p: int) -> Value:
+    """Divide by the norm, where that is not zero."""
+    y = widened(x)
+    norm = g.op(f"ReduceL{p}", y, [axis])
+    return (y / g.Where(norm > 0, norm, 1)).cast(x.dtype)

@@ -1,0 +1,134 @@
+"""Reductions, running sums and selections along an axis."""
+
+from __future__ import annotations
+
+from onnxfix._graph import dtypes
+from onnxfix._rules import F16, F32, I32, Builder, Case, Outputs, Value, applies, const, lower, require
+
+from ..idioms import END, along, arange, concat, dim, dims, extreme, filled, flip, take, widened
+
+_ALL = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
+
+
+@lower(
+    _ALL,
+    *(Case(F32(2, 3), noop_with_empty_axes=1, op=op) for op in ("ReduceSum", "ReduceL2", "ReduceSumSquare")),
+    ignores=["keepdims"],
+)
+def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty_axes: int) -> Value:
+    """Without axes, only the element-wise part of a reduction is left."""
+    applies(noop_with_empty_axes and not axes)
+    if g.node.op == "ReduceSumSquare":
+        return x * x
+    step = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}.get(g.node.op)
+    return g.op(step, x) if step else x
+
+
+@lower("ReduceMax ReduceMin", Case(F32(2, 0, 3), [1], static=True), ignores="*")
+def reduce_empty(g: Builder, x: Value) -> Value:
+    """The extreme of no elements is a constant."""
+    applies(0 in x.shape)
+    return filled(g, extreme(x.dtype, highest=g.node.op == "ReduceMin"), x.dtype, *g.result().sizes)
+
+
+@lower(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare",
+    *(Case(F32(2, 3, low=0.1), [1], op=op) for op in ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")),
+    Case(F16(2, 3, low=5, high=15), [0], keepdims=0, op="ReduceLogSumExp"),
+)
+def reduce_by_sum(g: Builder, x: Value, axes: Value | None, keepdims: int) -> Value:
+    """ReduceSum with the element-wise steps around it."""
+    op, y = g.node.op, widened(x)
+    require(x.dtype in dtypes.FLOATS or op in ("ReduceL1", "ReduceSumSquare"), "its input is not a float")
+
+    def total(terms: Value) -> Value:
+        return g.ReduceSum(terms, axes, keepdims=keepdims)
+
+    if op == "ReduceLogSumExp":
+        # An infinite maximum would turn the difference into NaN.
+        largest = g.ReduceMax(y, axes)
+        largest = g.Where(g.IsInf(largest), 0, largest)
+        return (g.Log(total(g.Exp(y - largest))) + total(largest)).cast(x.dtype)
+    result = total(g.Abs(y) if op == "ReduceL1" else y if op == "ReduceLogSum" else y * y)
+    return (g.Sqrt(result) if op == "ReduceL2" else g.Log(result) if op == "ReduceLogSum" else result).cast(x.dtype)
+
+
+@lower(
+    "GlobalAveragePool GlobalMaxPool GlobalLpPool", Case(F32(2, 3, 4, 5)), Case(F32(2, 3, 4), p=3, op="GlobalLpPool")
+)
+def global_pool(g: Builder, x: Value, p: int | None) -> Value:
+    """Reduce over the spatial axes."""
+    axes = list(range(2, x.rank))
+    if p is None:
+        return g.op("ReduceMax" if g.node.op == "GlobalMaxPool" else "ReduceMean", x, axes)
+    return g.Pow(
+        g.ReduceSum(g.Pow(g.Abs(widened(x)), g.const(p, widened(x).dtype)), axes), g.const(1 / p, widened(x).dtype)
+    ).cast(x.dtype)
+
+
+@lower("ArgMax ArgMin", Case(I32(3, 6, low=0, high=2), axis=1, select_last_index=1, keepdims=0))
+def arg_last_index(g: Builder, x: Value, axis: int, keepdims: int, select_last_index: int) -> Value:
+    """Search the flipped axis."""
+    applies(select_last_index)
+    last = g.Squeeze(dim(g, x, axis) - 1, [0])
+    return last - g.op(g.node.op, flip(g, x, axis), axis=axis, keepdims=keepdims)
+
+
+@lower("TopK", Case(F32(3, 6), [2], sorted=0, largest=0, outputs=2), ignores="*")
+def top_k_plain(g: Builder, x: Value, largest: int, sorted: int) -> Outputs:
+    """Always sort, and find the smallest as the largest of the negated values."""
+    applies(not largest or not sorted)
+    if largest:
+        return g.same(sorted=None)
+    require(x.dtype not in dtypes.UNSIGNED, "unsigned values cannot be negated")
+
+    def mirrored(value: Value) -> Value:
+        return -value if x.dtype in dtypes.FLOATS else -1 - value  # The lowest integer has no negative.
+
+    values, indices = g.same(x=mirrored(x), largest=None, sorted=None)
+    return [mirrored(values), indices]
+
+
+@lower(
+    "CumSum CumProd",
+    Case(F32(2, 5), const(1, "int64"), exclusive=1),
+    Case(I32(5, 2, low=-3, high=3), const(-2, "int32"), reverse=1, op="CumProd"),
+)
+def running_total(g: Builder, x: Value, axis: int, exclusive: int, reverse: int) -> Value:
+    """Combine with shifted copies, doubling the shift; for a dynamic length, reduce under a triangular mask."""
+    axis, y, is_sum = x.axis(axis), widened(x), g.node.op == "CumSum"
+    neutral = int(not is_sum)
+    if not x.is_static(axis):
+        g.warn(f"{g.node.op} over a dynamic length now takes memory in proportion to the square of that length.")
+        steps = arange(g, dim(g, x, axis))
+        at, term = along(g, steps, axis, x.rank + 1), along(g, steps, axis + 1, x.rank + 1)
+        at, term = (term, at) if reverse else (at, term)
+        terms = g.Where(term < at if exclusive else ~(term > at), g.Unsqueeze(y, [axis]), neutral)
+        return g.op("ReduceSum" if is_sum else "ReduceProd", terms, [axis + 1], keepdims=0).cast(x.dtype)
+
+    def shifted(value: Value, by: int) -> Value:
+        sizes = dims(g, value)
+        gap = filled(g, neutral, value.dtype, *sizes[:axis], by, *sizes[axis + 1 :])
+        if by == x.size(axis):
+            return gap
+        return concat(g, [take(g, value, axis, by, END), gap] if reverse else [gap, take(g, value, axis, 0, -by)], axis)
+
+    y, step = shifted(y, 1) if exclusive and x.size(axis) else y, 1
+    while step < x.size(axis):
+        y, step = g.op("Add" if is_sum else "Mul", y, shifted(y, step)), step * 2
+    return y.cast(x.dtype)
+
+
+@lower("LogCumSumExp", Case(F32(2, 5, low=-200, high=200), axis=1, static=[1]))
+def log_cum_sum_exp(g: Builder, x: Value, axis: int) -> Value:
+    """Combine with shifted copies, doubling the shift, each time relative to the larger of the two."""
+    y, step = widened(x), 1
+    while step < x.size(axis):
+        earlier, later = take(g, y, axis, 0, -step), take(g, y, axis, step)
+        larger = g.Where(earlier > later, earlier, later)
+        base = g.Where(g.IsInf(larger), 0, larger)
+        joined = g.Log(g.Exp(earlier - base) + g.Exp(later - base)) + base
+        y, step = concat(g, [take(g, y, axis, 0, step), joined], axis), step * 2
+    return y.cast(x.dtype)

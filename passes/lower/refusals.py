@@ -1,0 +1,20 @@
+"""Operators that no rule spells with others, and why. A test holds every newer operator to a rule or to this list."""
+
+from onnxfix._rules import refuse
+
+refuse(
+    "NonMaxSuppression NonZero Unique",
+    "the size of its result depends on the data, which no other operator can express: do this step outside the model",
+)
+refuse(
+    "ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
+    "no numeric operator can do this: do this step outside the model",
+)
+refuse(
+    "Optional SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap SplitToSequence",
+    "a sequence or optional can be removed only if each use of it has fixed positions",
+)
+refuse("BitCast DequantizePacked", "no other operator reads the bits of a float")
+refuse("ConvInteger QLinearConv QLinearMatMul", "floats would round differently: quantize in QDQ format instead")
+refuse("Acosh Asinh Atanh Erf", "only an approximation exists in older operators")
+refuse("Det MelWeightMatrix", "onnxfix has no rewrite for it")

@@ -1,0 +1,100 @@
+"""Compute a node in another element type, where the opset or the target lacks its own."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32
+from onnxfix._rules import F16, F64, I8, Builder, Case, Outputs, Value, applies, lower, weights
+
+NARROWING = "float64 is computed in float32 where the target lacks it: about 7 digits remain instead of 16."
+
+# Their results can leave the range of an integer type.
+WRAPPING_OPS = frozenset(
+    "Abs Add Cast CastLike CumProd CumSum Einsum Gemm MatMul Mul Neg Pow PRelu ReduceL1 ReduceProd ReduceSum "
+    "ReduceSumSquare Sub".split()
+)
+_INTEGER_MEANING = WRAPPING_OPS | {"Div", "Mod", "ReduceMean", "ReduceL2", "Resize"}
+# The type is part of what these compute.
+_TYPED = frozenset(
+    "BitCast BitShift BitwiseNot Cast CastLike ConvInteger DequantizePacked MatMulInteger Pack Unpack".split()
+)
+_QUANTIZED = frozenset({"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"})
+
+# The types that hold every value of a type, the most widely supported first.
+_EXACT = {
+    **dict.fromkeys((dtypes.BOOL, INT8, UINT8, INT16, UINT16), (INT32, FLOAT, INT64)),
+    **dict.fromkeys((INT32, UINT32), (INT64, DOUBLE)),
+    **dict.fromkeys((FLOAT16, BFLOAT16), (FLOAT,)),
+}
+_LOSSY = {DOUBLE: (FLOAT,), INT64: (INT32, FLOAT), INT32: (FLOAT,)}
+
+
+def wrapped_like(g: Builder, x: Value, dtype: int) -> Value:
+    """Wide integers, wrapped around as the narrow type would. A Cast may saturate instead."""
+    span = 1 << dtypes.bits(dtype)
+    low = -span // 2 if dtype in dtypes.SIGNED else 0
+    shifted = x - x / span * span + (span - low)
+    return shifted - shifted / span * span + low
+
+
+def _computed_in(g: Builder, choices: tuple[int, ...], rank: int) -> Outputs:
+    node, old = g.node, g.trouble
+    applies(rank < len(choices) and schemas.is_standard(node) and not node.bodies and not schemas.is_random(node))
+    applies(node.op not in _TYPED and (node.op not in _QUANTIZED or old in dtypes.FLOATS))
+    new, schema = choices[rank], g.operands.schema
+    assert schema
+    # Products of whole numbers are worth a loss of range; a quotient or a wrapped sum would simply be wrong.
+    is_product = node.op in ("MatMul", "Gemm") and dtypes.bits(old) >= 32
+    applies(old in dtypes.FLOATS or new in dtypes.INTEGERS or node.op not in _INTEGER_MEANING or is_product)
+    fixed = [len(schema.input(index).dtypes) == 1 for index in range(len(node.inputs))]
+    chosen = [bool(value and value.fact.dtype == old and not fixed[i]) for i, value in enumerate(g.inputs)]
+    applies(any(chosen) and all(new in schema.input(i).dtypes for i, is_chosen in enumerate(chosen) if is_chosen))
+    inputs = [
+        _converted(g, value, new) if value and is_chosen else value
+        for value, is_chosen in zip(g.inputs, chosen, strict=True)
+    ]
+    results: list[Value | None] = []
+    for name, value in zip(node.outputs, g.multi(node.op, len(node.outputs), *inputs, **node.attrs), strict=True):
+        wanted = g.facts[name].dtype or value.dtype
+        if (
+            node.op in WRAPPING_OPS
+            and wanted == old in dtypes.INTEGERS
+            and new in dtypes.INTEGERS
+            and dtypes.bits(old) < 32
+        ):
+            value = wrapped_like(g, value, old)
+        results.append(value.cast(wanted) if name else None)
+    return results
+
+
+def _converted(g: Builder, value: Value, dtype: int) -> Value:
+    if value.known is not None and (value.dtype, dtype) == (INT64, INT32):  # "To the end" must stay large.
+        return g.const(np.clip(value.known, -(1 << 31), (1 << 31) - 1), INT32)
+    return value.cast(dtype)
+
+
+def _register(rank: int) -> None:
+    cases = [Case(I8(2, 3), I8(2, 3), op="Mul", opset=14), Case(F16(2, 3), op="Celu", opset=28)] * (rank == 0)
+
+    @lower("*", *cases, name="cast-around", ignores="*", retypes="exact")
+    def cast_around(g: Builder) -> Outputs:
+        """Compute in a wider type that holds every value, and cast back."""
+        return _computed_in(g, _EXACT.get(g.trouble, ()), rank)
+
+    cases = [Case(F64(1, 2, 4, 4), weights(3, 2, 2, 2, dtype="float64"), op="Conv", opset=17)] * (rank == 0)
+
+    @lower("*", *cases, name="narrow-around", ignores="*", retypes="lossy")
+    def narrow_around(g: Builder) -> Outputs:
+        """Compute in a narrower type where the target has no other, with a warning about what is lost."""
+        results = _computed_in(g, _LOSSY.get(g.trouble, ()), rank)
+        new = _LOSSY[g.trouble][rank]
+        limit = "2^31" if new == INT32 else "2^24"
+        note = f"{dtypes.name(g.trouble)} {g.node.op} is computed in {dtypes.name(new)}, which is exact only below {limit}."
+        g.warn(NARROWING if g.trouble == DOUBLE else note)
+        return results
+
+
+for _rank in range(3):
+    _register(_rank)
