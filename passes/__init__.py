@@ -6,6 +6,7 @@ from .cleanup import remove_dead_code, remove_identities
 from .fix_shape import fix_shapes
 from .fold import fold_after_lowering, fold_constants
 from .functions import inline_functions
+from .import_sizes import restate_sizes
 from .layout import lay_out
 from .legalize import legalize_for_target
 from .names import stabilize_names
@@ -25,6 +26,7 @@ PIPELINE = (
     Pass("outputs", remove_outputs),
     Pass("lower", legalize_for_target),
     Pass("tidy", fold_after_lowering),
+    Pass("import-sizes", restate_sizes),
     Pass("names", stabilize_names),
     Pass("layout", lay_out),
 )

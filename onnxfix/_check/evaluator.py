@@ -22,7 +22,7 @@ from onnxfix._graph.writing import write_skeleton
 
 ONNXRUNTIME = "onnxruntime"
 REFERENCE = "the ONNX reference evaluator"
-_CANNOT_LOAD = ("NOT_IMPLEMENTED", "under development", "is not a registered function", "No Op registered")
+_CANNOT_LOAD = ("NOT_IMPLEMENTED", "under development", "not a registered function", "No Op registered", "layout == 1")
 _NEWEST_IR_VERSION = 13
 _THREADED_BYTES = 1 << 20
 
@@ -53,8 +53,10 @@ def is_plugin(node: Node, model: Model) -> bool:
     return not any((function.domain, function.name) == (node.domain, node.op) for function in model.header.functions)
 
 
-def _seeded(node: Node) -> Node:
+def _repeatable(node: Node) -> Node:
     """With a seed and a fresh session, both sides of a check draw the same numbers."""
+    if node.kind == "TopK":  # Unsorted results come in any order.
+        return node.with_attrs(sorted=None)
     return node.with_attrs(seed=1 if node.op == "Dropout" else 1.0) if schemas.is_random(node) else node
 
 
@@ -89,7 +91,7 @@ class Evaluator:
         self._ports = model.graph.inputs, model.graph.outputs
         self._seconds = seconds
         self._is_random = any(map(schemas.is_random, model.graph.all_nodes()))
-        graph = map_graphs(model.graph, lambda g: replace(g, nodes=tuple(map(_seeded, g.nodes)), hints={}))
+        graph = map_graphs(model.graph, lambda g: replace(g, nodes=tuple(map(_repeatable, g.nodes)), hints={}))
         model = _with_plain_boundary(model.with_graph(graph))
         self._input_names = model.graph.input_names
         self._proto, weights = write_skeleton(model)

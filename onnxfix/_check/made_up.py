@@ -35,7 +35,8 @@ def made_up(
         return np.array(rng.choice(["one", "two words", "3"], shape), object)
     if "mask" in name.lower() and style == "natural" and shape:
         values = np.ones(shape)
-        values[1:, ..., -1:] = 0 if len(shape) > 1 and shape[-1] > 1 else 1
+        if len(shape) > 1 and shape[-1] > 1:
+            values[1:, ..., -1] = 0
     elif fact.dtype == dtypes.BOOL:
         values = np.asarray(rng.random(shape) < {"ones": 1, "zeros": 0}.get(style, 0.5))
     elif dtypes.is_floating(fact.dtype):

@@ -23,7 +23,7 @@ _SCALES = (1.0, 1e-3, 30.0)
 _NOISE_MARGIN = 4
 # Float operands that decide a shape or must be positive keep their real values.
 _SETTINGS = frozenset(
-    "scales roi start limit delta depth ratio y_scale x_scale a_scale b_scale w_scale var input_var rois".split()
+    "indices scales roi start limit delta depth ratio y_scale x_scale a_scale b_scale w_scale var input_var rois".split()
 )
 # Integer inputs are redrawn only where no node could take them for a size or an index.
 _ARITHMETIC = frozenset(
@@ -143,9 +143,9 @@ class Trial:
             for node in nodes
             if (schema := schemas.of(node)) and schema.inputs
             for index, name in enumerate(node.inputs)
-            if schema.input(index).name in _SETTINGS
+            if schema.input(index).name in _SETTINGS or schema.input(index).dtypes <= {dtypes.INT32, dtypes.INT64}
         }
-        arithmetic = all(node.op in _ARITHMETIC for node in nodes)
+        arithmetic = all(node.op in _ARITHMETIC for node in nodes) or (len(nodes) == 1 and nodes[0].op != "Pow")
         return {
             name
             for name in self.inputs

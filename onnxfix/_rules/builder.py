@@ -96,11 +96,13 @@ class Builder:
         return self.multi(op, 1, *inputs, **operands)[0]
 
     def multi(self, op: str, count: int, /, *inputs: Any, **operands: Any) -> list[Value]:
-        return self.at(schemas.DIALECT, op, count, *inputs, **operands)
+        return [value for value in self._emit(schemas.DIALECT, op, [True] * count, list(inputs), operands) if value]
 
     def at(self, opset: int, op: str, count: int, /, *inputs: Any, **operands: Any) -> list[Value]:
-        """A node in the form of a given opset."""
-        return [value for value in self._emit(opset, op, [True] * count, list(inputs), operands) if value]
+        """This node in an older opset, where the operator has another name or other operands."""
+        results = [value for value in self._emit(opset, op, [True] * count, list(inputs), operands) if value]
+        self.stepped.add(results[0].name)
+        return results
 
     def same(self, **changes: Any) -> Any:
         """This node again, with some operands changed, or removed by None. `x` is the first input."""

@@ -13,7 +13,7 @@ from onnxfix._graph import schemas
 from onnxfix._graph.edits import Namer, prune_orphans, rename_node
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rules.binding import call
 from onnxfix._rules.builder import Builder, Outputs, Value, Workspace
@@ -242,7 +242,9 @@ class _Driver:
         for node in body.nodes:
             patch.absorb(self._legalize(node, path))
         outer.warnings += patch.warnings
-        return body.with_nodes(patch.nodes, patch.constants)
+        # onnxruntime runs a Scan only if the results of its body have a declared rank.
+        inputs, outputs = (tuple(Port(p.name, self._facts[p.name].declaration()) for p in side) for side in (body.inputs, body.outputs))
+        return replace(body.with_nodes(patch.nodes, patch.constants), inputs=inputs, outputs=outputs)
 
     def _crossed(self, node: Node, opset: int) -> list[schemas.Schema]:
         """The versions whose boundaries lie between the node and that opset, oldest first."""

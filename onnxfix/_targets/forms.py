@@ -61,8 +61,9 @@ def changes_more_than_two_axes(node: Operands) -> bool:
 
 
 @_form
-def changes_batch_or_channels(node: Operands) -> bool:
-    return _beyond_last(node, (node.input(0).rank or 0) - 2)
+def resizes_batch_or_channels(node: Operands) -> bool:
+    before, after = node.input(0).shape or (), node.output().shape or ()
+    return set(node.get("scales", ())[:2]) - {1} != set() or shapes_clash(before[:2], after[:2] if after else None)
 
 
 @_form
@@ -291,3 +292,14 @@ def int32_data(node: Operands) -> bool:
 @_form
 def float_data(node: Operands) -> bool:
     return node.input(0).dtype in dtypes.FLOATS
+
+
+@_form
+def integer_data(node: Operands) -> bool:
+    return node.input(0).dtype in dtypes.INTEGERS
+
+
+@_form
+def shift_out_of_range(node: Operands) -> bool:
+    amounts = node.input(1).tensor
+    return not amounts or not ((amounts.array >= 0) & (amounts.array < dtypes.bits(amounts.dtype))).all()

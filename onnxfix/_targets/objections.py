@@ -12,6 +12,7 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
 from onnxfix._targets.forms import FORMS
+from onnxfix._targets.import_sizes import misread_raw_sizes, unfolded_sizes
 from onnxfix._targets.target import Restriction, Target
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
@@ -178,6 +179,9 @@ def model_problems(target: Target, model: Model) -> Iterator[Problem]:
         dtype = facts[node.result].dtype
         if node.kind == "Cast" and dtype in target.boundary_types and node.result not in graph.output_names:
             yield Problem.at(node, _boundary_only(target, dtype))
+    if target.folds_at_import:
+        for node in dict.fromkeys([*misread_raw_sizes(model), *unfolded_sizes(target, model)]):
+            yield Problem.at(node, f"{title} cannot work out a size here while it imports the model")
     for side, ports in (("input", graph.inputs), ("output", graph.outputs)):
         for port in ports:
             for why, advice in _port_objections(target, model, side, port.name, facts[port.name]):
@@ -190,8 +194,10 @@ def _port_objections(target: Target, model: Model, side: str, name: str, fact: F
     if fact.container and not target.sequences:
         yield f"takes only tensors as {side}s", "Export the model with plain tensors there."
     if side == "output":
-        if fact.stored and not target.constant_outputs:
+        if fact.stored and (not target.constant_outputs or fact.dtype in target.boundary_types):
             yield "takes no constant outputs", "Remove it with --drop-output."
+        if fact.stored and 0 in (fact.shape or ()) and not target.empty_outputs:
+            yield "takes no constant outputs without elements", "Remove it with --drop-output."
         if name in model.graph.input_names and not target.passthrough_outputs:
             yield "renames an input that is also an output", "Remove that output with --drop-output."
         return

@@ -14,12 +14,12 @@ from onnxfix._targets.target import Restriction, Target
 _PLAIN: dict[str, type] = {
     **dict.fromkeys(("title", "evidence"), str),
     **dict.fromkeys(("min_opset", "max_opset", "max_ir_version", "max_rank"), int),
-    **dict.fromkeys(("implicit_batch", "weights_as_inputs", "constant_outputs", "passthrough_outputs"), bool),
+    **dict.fromkeys(("implicit_batch", "weights_as_inputs", "constant_outputs", "empty_outputs", "passthrough_outputs"), bool),
     **dict.fromkeys(("external_data", "local_functions", "sequences", "identifier_inputs"), bool),
 }
 _TYPE_SETS = ("absent_types", "absent_input_types", "boundary_types", "narrowed_types")
 _OPERATOR_SETS = ("operators", "add_operators", "remove_operators")
-KEYS = (*_PLAIN, *_TYPE_SETS, *_OPERATOR_SETS, "other_opsets", "prefer", "restrictions")
+KEYS = (*_PLAIN, *_TYPE_SETS, *_OPERATOR_SETS, "other_opsets", "prefer", "folds_at_import", "restrictions")
 
 _CONDITIONS: dict[str, type] = {
     **dict.fromkeys(("is", "is_not"), dict),
@@ -71,7 +71,7 @@ def applied(target: Target, settings: Mapping[str, Any]) -> Target:
             changes[key] = _types(key, value)
         elif key == "other_opsets":
             changes[key] = tuple(_typed("An opset", opset, int) for opset in _typed(key, value, list))
-        elif key == "prefer":
+        elif key in ("prefer", "folds_at_import"):
             changes[key] = tuple(_words(key, value))
     operators = target.operators
     if any(key in settings for key in _OPERATOR_SETS):

@@ -48,11 +48,13 @@ class Target:
     implicit_batch: bool = False
     weights_as_inputs: bool = False
     constant_outputs: bool = True
+    empty_outputs: bool = True
     passthrough_outputs: bool = True
     external_data: bool = True
     local_functions: bool = True
     sequences: bool = True
     identifier_inputs: bool = False
+    folds_at_import: tuple[str, ...] = ()
     prefer: tuple[str, ...] = ()
     restrictions: tuple[Restriction, ...] = ()
     # (operator version, type parameter, element type) without a kernel.

@@ -110,7 +110,8 @@ def attention(
     shares = g.Softmax(scores, axis=3).cast(q.dtype)
     if bias and (attn_mask or nonpad_kv_seqlen or left_window_size >= 0):
         # A query that may see no key gets zeros, not the NaN of Softmax.
-        shares = g.Where(g.ReduceMax(bias, [bias.rank - 1]) < np.finfo(dtypes.to_numpy(q.dtype)).min, 0, shares)
+        sees = g.ReduceMax((bias > -np.inf).cast(q.dtype), [bias.rank - 1])
+        shares = g.Where(sees > 0, shares, 0)
     stages.append(shares)
     y = _grouped_product(g, shares, v.cast(q.dtype)).cast(x.dtype)
     return [merge_heads(g, y) if x.rank == 3 else y, k, v, stages[qk_matmul_output_mode].cast(x.dtype)]

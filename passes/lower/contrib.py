@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.facts import shapes_clash
 from onnxfix._rules import F32, I32, Builder, Case, Outputs, Value, const, lower, require, weights
 
 from ..idioms import along, arange, dim, move_axis, take
@@ -122,7 +123,7 @@ def _attended(
     keys = arange(g, dim(g, k, 2))
     if mask:
         require(
-            mask.rank < 4 and (mask.rank > 1 or mask.shape[0] == q.shape[0] or not mask.is_static(0)),
+            mask.rank < 4 and not shapes_clash(mask.shape[:1], q.shape[:1]),
             "its mask has an unusual layout",
         )
         seen = (

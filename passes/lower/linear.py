@@ -169,7 +169,10 @@ def causal_conv(
 ) -> Outputs:
     """A depthwise Conv over the state and the input joined."""
     history = (weight.size(2) - 1) * dilation
-    joined = concat(g, [past_state or filled(g, 0, x.dtype, *dims(g, x)[:2], history), x], 2) if history else x
+    state = past_state or filled(g, 0, x.dtype, *dims(g, x)[:2], history)
+    if x.shape[2] == 0:
+        return [x, state]
+    joined = concat(g, [state, x], 2) if history else x
     y = g.Conv(widened(joined), widened(weight), bias and widened(bias), group=weight.size(0), dilations=[dilation])
     y = y if activation == "none" else g.Swish(y)
     return [y.cast(x.dtype), take(g, joined, 2, -history) if history else take(g, x, 2, 0, 0)]

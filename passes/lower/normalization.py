@@ -107,6 +107,8 @@ def batch_norm(g: Builder, inputs: list[Value], epsilon: float) -> Value:
 def mean_variance_norm(g: Builder, x: Value, axes: list[int], epsilon: float) -> Value:
     """Subtract the mean, and divide by the standard deviation plus epsilon."""
     y, axes = widened(x), axes or list(range(x.rank))
+    # Epsilon is tiny here, so the rounding error of the mean has to go: a constant input must give zeros.
+    y = y - g.ReduceMean(y, axes)
     _, mean, deviation = _standardized(g, y, axes, 0)
     return ((y - mean) / (deviation + epsilon)).cast(x.dtype)
 

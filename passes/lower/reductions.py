@@ -26,7 +26,7 @@ def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty
     return g.op(step, x) if step else x
 
 
-@lower("ReduceMax ReduceMin", Case(F32(2, 0, 3), [1], static=True), ignores="*")
+@lower("ReduceMax ReduceMin ReduceLogSumExp", Case(F32(2, 0, 3), [1], static=True), ignores="*")
 def reduce_empty(g: Builder, x: Value) -> Value:
     """The extreme of no elements is a constant."""
     applies(0 in x.shape)
@@ -76,7 +76,7 @@ def arg_last_index(g: Builder, x: Value, axis: int, keepdims: int, select_last_i
     return last - g.op(g.node.op, flip(g, x, axis), axis=axis, keepdims=keepdims)
 
 
-@lower("TopK", Case(F32(3, 6), [2], sorted=0, largest=0, outputs=2), ignores="*")
+@lower("TopK", Case(F32(3, 6), [2], largest=0, outputs=2), ignores="*")
 def top_k_plain(g: Builder, x: Value, largest: int, sorted: int) -> Outputs:
     """Always sort, and find the smallest as the largest of the negated values."""
     applies(not largest or not sorted)

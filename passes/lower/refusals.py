@@ -14,7 +14,8 @@ refuse(
     "Optional SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap SplitToSequence",
     "a sequence or optional can be removed only if each use of it has fixed positions",
 )
-refuse("BitCast DequantizePacked", "no other operator reads the bits of a float")
+refuse("BitCast DequantizePacked", "it reads the bits of a value as another type, which no other operator can")
 refuse("ConvInteger QLinearConv QLinearMatMul", "floats would round differently: quantize in QDQ format instead")
 refuse("Acosh Asinh Atanh Erf", "only an approximation exists in older operators")
+refuse("Scatter", "it is ScatterElements under its older name")
 refuse("Det MelWeightMatrix", "onnxfix has no rewrite for it")

@@ -59,6 +59,13 @@ def resize_every_axis(
     return g.same(roi=roi, scales=concat(g, whole(scales, [g.const([1.0])] * x.rank), 0), sizes=None, axes=None)
 
 
+@lower("Resize", Case(_IMAGE, const([]), const([]), [1, 2, 8, 7]), ignores="*")
+def resize_without_empty_operands(g: Builder, roi: Value | None, scales: Value | None) -> Outputs:
+    """Leave out the empty tensors that opset 11 uses for operands that are not given."""
+    applies((roi and not _given(roi)) or (scales and not _given(scales)))
+    return g.same(roi=_given(roi), scales=_given(scales))
+
+
 @lower("Resize", Case(_IMAGE, None, const([1, 1, 2, 3])), ignores="*")
 def resize_nearest_asymmetric(
     g: Builder, x: Value, mode: str, nearest_mode: str, coordinate_transformation_mode: str

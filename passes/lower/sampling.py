@@ -87,7 +87,7 @@ def grid_sample(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str,
     return reshape(g, transpose(g, values, [0, 2, 1]), 0, 0, *dims(g, grid)[1:-1]).cast(x.dtype)
 
 
-@lower("AffineGrid", Case(F32(2, 2, 3), [2, 1, 4, 5]), Case(F32(2, 3, 4), [2, 1, 3, 1, 2], align_corners=1))
+@lower("AffineGrid", Case(F32(2, 2, 3), [2, 1, 4, 5]), Case(F32(2, 3, 4), [2, 1, 3, 4, 2], align_corners=1))
 def affine_grid(g: Builder, x: Value, size: Value, align_corners: int) -> Value:
     """Scale each column of the matrix by the coordinates along its axis, and add them."""
     count, theta = size.size(0) - 2, widened(x)

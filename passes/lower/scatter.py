@@ -8,7 +8,7 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT64
 from onnxfix._rules import F32, I32, I64, Builder, Case, Outputs, Value, applies, lower, require
 
-from ..idioms import along, arange, clamp, dim, dims, extreme, product, reshape, reshape_like
+from ..idioms import along, arange, clamp, dim, dims, extreme, product, reshape, reshape_like, widened
 from .indexing import flat_positions, flat_rows
 
 # A scatter without the operator compares every update with every row.
@@ -65,12 +65,15 @@ def scatter_by_mask(g: Builder, x: Value, indices: Value, updates: Value, reduct
         last = g.ReduceMax(hits.cast(dtypes.FLOAT) * numbers, [0], keepdims=0)
         chosen = g.Gather(written, g.Max(last - 1, 0).cast(INT64), axis=0)
         return reshape_like(g, g.Where(g.Unsqueeze(last > 0, [1]), chosen, table), x)
+    if reduction == "mean":  # The sum must not overflow where the mean does not.
+        table, written = (widened(part) if x.dtype in dtypes.FLOATS else part.cast(INT64) for part in (table, written))
     reducer, combiner = _REDUCERS.get(reduction, _REDUCERS["add"])
     neutral = {"Add": 0, "Mul": 1}.get(combiner, extreme(x.dtype, highest=combiner == "Min"))
     terms = g.Where(g.Unsqueeze(hits, [2]), g.Unsqueeze(written, [1]), neutral)
     y = g.op(combiner, table, g.op(reducer, terms, [0], keepdims=0))
     if reduction == "mean":
-        y = y / g.Unsqueeze(g.ReduceSum(hits.cast(dtypes.FLOAT), [0], keepdims=0) + 1, [1]).cast(x.dtype)
+        count = g.Unsqueeze(g.ReduceSum(hits.cast(dtypes.FLOAT), [0], keepdims=0) + 1, [1]).cast(y.dtype)
+        y = (y / count if x.dtype in dtypes.FLOATS else (y - g.Mod(y, count)) / count).cast(x.dtype)
     return reshape_like(g, y, x)
 
 

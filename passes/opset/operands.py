@@ -140,7 +140,7 @@ def scatter_with_older_reduction(g: Builder, indices: Value, reduction: str) -> 
     return g.older()
 
 
-@downgrade("Cast-19 CastLike-19 Cast-24 CastLike-24", Case(F32(2, 3), to=dtypes.INT32, saturate=0, op="Cast"))
+@downgrade("Cast-19 CastLike-19 Cast-24 CastLike-24", Case(F32(2, 3), to=dtypes.INT32, saturate=1, op="Cast"))
 def cast_without_float8_options(g: Builder) -> Outputs:
     """Both options are only about float8 results, which the type check has already ruled out."""
     return g.older(round_mode=None) if g.node.opset >= 24 else g.older(saturate=None)
@@ -196,6 +196,11 @@ def attention_with_whole_mask(g: Builder, k: Value, attn_mask: Value | None, pas
         total = k.size(-2) + past_key.size(2) if past_key else k.shape[-2]
         require(attn_mask.shape[-1] == total, "Attention-23 does not pad a short mask")
     return g.older()
+
+
+@downgrade("MeanVarianceNormalization-29", Case(F32(2, 3, 2, 2), declines="one pass"))
+def mean_variance_in_one_pass(g: Builder) -> Outputs:
+    raise Declined("MeanVarianceNormalization-13 takes the variance in one pass, which can give NaN")
 
 
 @downgrade("Mod-28", Case(I32(2, 3), const(7, "int32")), Case(F32(2, 3), const(2), declines="fmod=1"))

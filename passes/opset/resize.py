@@ -18,7 +18,7 @@ def resize_without_symmetric(g: Builder, coordinate_transformation_mode: str) ->
     return g.older()
 
 
-@downgrade("Resize-18", Case(F32(1, 2, 4, 5), None, None, [1, 2, 8, 7], antialias=1))
+@downgrade("Resize-18", Case(F32(1, 2, 4, 5), None, None, [1, 2, 8, 7], antialias=0))
 def resize_without_idle_options(g: Builder, mode: str, antialias: int, keep_aspect_ratio_policy: str) -> Outputs:
     policy = keep_aspect_ratio_policy if g.operands.given("sizes") else None
     return g.older(antialias=None if mode == "nearest" else antialias, keep_aspect_ratio_policy=policy)

@@ -46,4 +46,4 @@ unchanged(
     """Cast Celu Compress DepthToSpace DequantizeLinear Einsum OneHot Optional OptionalGetElement OptionalHasElement
     QuantizeLinear ReduceLogSum ReduceLogSumExp ReverseSequence SpaceToDepth Unique""",
 )
-unchanged(29, "CausalConvWithState GatherND HammingWindow LinearAttention MeanVarianceNormalization")
+unchanged(29, "CausalConvWithState GatherND HammingWindow LinearAttention")

@@ -1,0 +1,150 @@
+"""Every case of every rule, with fixed and with symbolic sizes, judged by onnxruntime."""
+
+import contextlib
+from dataclasses import replace
+
+import onnx
+import pytest
+from helpers import assert_close, parse, run
+from rule_cases import build, declare_outputs, lowering_opset, operator_of
+
+import onnxfix
+from onnxfix._files.load import load
+from onnxfix._graph import schemas
+from onnxfix._graph.writing import write_model
+from onnxfix._rules import driver, require
+from onnxfix._targets.objections import Objection
+from onnxfix._rules.driver import Goal, legalize
+from onnxfix._rules.registry import rules
+from onnxfix._targets.catalogue import resolve
+
+GENERIC = resolve("generic")
+# Their nodes have subgraphs or sequences, which a case cannot describe; test_control_flow.py has them.
+TESTED_APART = {"if-with-known-condition", "unroll-loop", "unroll-scan", "sequence-to-tensors"}
+
+
+def runs(table):
+    found = [(rule, case, index) for rule in {r.function: r for r in table}.values() for index, case in enumerate(rule.cases)]
+    return [pytest.param(rule, case, id=f"{rule.function.__name__}-{index}") for rule, case, index in found]
+
+
+def prepared(op, case, opset, symbolic):
+    model, feeds = build(op, case, opset, symbolic)
+    wanted = [run(model, *feed) for feed in feeds]
+    declare_outputs(model, wanted[0])
+    return load(model), list(zip(feeds, wanted, strict=True))
+
+
+def assert_right(result, expectations):
+    assert not result.blockers
+    proto = write_model(result.model)
+    onnx.checker.check_model(proto, full_check=True)
+    for feed, want in expectations:
+        assert_close(run(proto, *feed), want)
+
+
+@contextlib.contextmanager
+def only(rule, model):
+    """Make the target object to the node of the case, and this rule the only one that may start on it."""
+    subject, real_lower = model.graph.nodes[0], driver._Driver._lower
+    trouble = model.graph.inputs[0].fact.dtype if rule.retypes else 0
+
+    def objections(target, node, facts):
+        return [Objection("the test objects", dtype=trouble)] * (node.result == subject.result)
+
+    def lower(self, node, tried, path, dtype):
+        require(path or tried is rule, "")
+        return real_lower(self, node, tried, path, dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "node_objections", objections)
+        patch.setattr(driver, "missing_kernels", lambda target, node, facts: objections(target, node, facts))
+        patch.setattr(driver._Driver, "_lower", lower)
+        yield
+
+
+SIZES = pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
+
+
+@SIZES
+@pytest.mark.parametrize(("rule", "case"), runs(rules().lowerings))
+def test_lowering(rule, case, symbolic):
+    model, expectations = prepared(operator_of(rule, case), case, lowering_opset(rule, case), symbolic)
+    model = model.with_graph(model.graph.with_nodes([replace(model.graph.nodes[0], opset=schemas.DIALECT)]))
+    with only(rule, model):
+        lowered = legalize(model, Goal(schemas.DIALECT, GENERIC))
+    if case.declines:
+        assert case.declines in lowered.blockers[0].why
+        return
+    assert not lowered.blockers
+    assert [patch.rule for _, patch in lowered.rewrites] == [rule.name]
+    assert_right(legalize(lowered.model, Goal(21, GENERIC)), expectations)
+    for opset in (13, 11, 9):
+        # An older opset may lack what the rule needs, but what it does give must be right.
+        if not (older := legalize(lowered.model, Goal(opset, GENERIC))).blockers:
+            assert_right(older, expectations)
+
+
+def boundary_of(rule, case):
+    op = operator_of(rule, case)
+    return op, next(int(name.split("-")[1]) for name in rule.subjects if name.split("-")[0] == op)
+
+
+@SIZES
+@pytest.mark.parametrize(("rule", "case"), runs(rules().downgrades.values()))
+def test_downgrade(rule, case, symbolic):
+    op, version = boundary_of(rule, case)
+    model, expectations = prepared(op, case, case.opset or version, symbolic)
+    if case.declines:
+        without_lowerings = Goal(version - 1, GENERIC, skipped=rules().names)
+        assert case.declines in legalize(model, without_lowerings).blockers[0].why
+        return
+    result = legalize(model, Goal(version - 1, GENERIC))
+    assert {patch.rule for _, patch in result.rewrites} <= {"opset", "cast-around"}
+    assert_right(result, expectations)
+
+
+@SIZES
+@pytest.mark.parametrize(("rule", "case"), runs(rules().upgrades.values()))
+def test_upgrade(rule, case, symbolic):
+    op, version = boundary_of(rule, case)
+    model, expectations = prepared(op, case, case.opset or version - 1, symbolic)
+    for opset in (version, 21):
+        assert_right(legalize(model, Goal(opset, GENERIC)), expectations)
+
+
+def test_every_lowering_carries_a_case():
+    assert {name for name in rules().names if not any(r.cases for r in rules().lowerings if r.name == name)} == TESTED_APART
+
+
+def test_every_boundary_is_accounted_for():
+    """A new onnx release fails here until someone has read what it changed."""
+    registry, missing = rules(), []
+    for op in sorted(schemas.operators()):
+        first, *later = schemas.history(op) or [None]
+        missing += [str(schema) for schema in later if not registry.accounts_for(str(schema))]
+        has_rule = any(op in rule.subjects for rule in registry.lowerings) or str(first) in registry.downgrades
+        if first and first.version > schemas.OLDEST_OPSET and not has_rule and op not in registry.refusals:
+            missing.append(str(first))
+    assert missing == []
+    assert schemas.DIALECT == schemas.NEWEST_OPSET
+
+
+def test_no_entry_names_a_boundary_that_does_not_exist_or_has_two():
+    registry = rules()
+    existing = {str(schema) for op in schemas.operators() for schema in schemas.history(op)}
+    assert (registry.unchanged | registry.downgrades.keys()) - existing == set()
+    assert registry.unchanged & (registry.downgrades.keys() | registry.upgrades.keys()) == set()
+
+
+def test_an_unknown_boundary_is_refused(monkeypatch):
+    model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }", opset=14)
+    monkeypatch.setattr(rules(), "unchanged", rules().unchanged - {"Relu-14"})
+    with pytest.raises(onnxfix.UnsupportedError, match="does not know what changed in Relu-14"):
+        onnxfix.apply_passes(model, opset=13, skip="relu")
+
+
+def test_a_rule_declines_an_operand_that_it_does_not_read():
+    model = parse("g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu<beta = 2.0>(x) }", domains=', "com.microsoft": 1')
+    with pytest.raises(onnxfix.UnsupportedError, match="does not handle beta"):
+        onnxfix.apply_passes(model, "tensorrt", no_verify=True)
