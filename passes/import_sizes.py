@@ -15,7 +15,7 @@ from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._pass import Context, Outcome, counted
 from onnxfix._rules import Builder, Value
 from onnxfix._rules.builder import Workspace
-from onnxfix._targets.import_sizes import misread_raw_sizes, size_arithmetic, unfolded_sizes
+from onnxfix._targets.import_sizes import is_raw_source, size_arithmetic, size_faults
 
 from .repair.forms import in_one_opset
 
@@ -29,7 +29,7 @@ def restate_sizes(model: Model, context: Context) -> Outcome | None:
         return None
     if any(node.opset != model.opset and not node.domain for node in model.graph.all_nodes()):
         return None  # Blockers remain.
-    if not any(misread_raw_sizes(model)) and not any(unfolded_sizes(target, model)):
+    if not any(size_faults(target, model)):
         return None
     space, needed = Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph)), size_arithmetic(model)
     uncast = {name for node in model.graph.all_nodes() if node.op != "Cast" for name in node.inputs}
@@ -40,9 +40,12 @@ def restate_sizes(model: Model, context: Context) -> Outcome | None:
         nodes, constants = [], {}
         for node in graph.nodes:
             g = Builder(space, node)
-            if node.kind == "Shape" and node.result in uncast:
+            if is_raw_source(node, space.facts) and node.result in uncast:
                 raw = space.names.fresh(f"{node.result}/~raw")
-                nodes += [replace(node, outputs=(raw,)), Node("Cast", (raw,), node.outputs, {"to": dtypes.INT64}, node.opset)]
+                nodes += [
+                    replace(node, outputs=(raw,)),
+                    Node("Cast", (raw,), node.outputs, {"to": dtypes.INT64}, node.opset),
+                ]
             elif node.result in needed and (result := _foldable_form(g)) and g.nodes:
                 nodes += [rename_node(new, {result.name: node.result}) for new in g.nodes]
                 constants.update(g.constants)
@@ -72,7 +75,9 @@ def _foldable_form(g: Builder) -> Value | None:
         starts = node.get("starts")
         bounds = zip(starts, node.get("ends"), node.get("steps") or [1] * len(starts), strict=True)
         for axis, (start, end, step) in zip(node.get("axes") or range(len(starts)), bounds, strict=True):
-            x = g.Gather(x, np.arange(shape[axis])[max(start, -shape[axis]) : end : step].copy(), axis=axis % len(shape))
+            x = g.Gather(
+                x, np.arange(shape[axis])[max(start, -shape[axis]) : end : step].copy(), axis=axis % len(shape)
+            )
         return x
     if op == "ReduceProd" and len(shape) == 1 and shape[0] and not node.get("noop_with_empty_axes"):
         factors = [g.Gather(x, [index] if node.get("keepdims") else index, axis=0) for index in range(shape[0])]

@@ -96,7 +96,10 @@ def names(infos):
 
 
 def dims(info):
-    return [dim.dim_param or (dim.dim_value if dim.HasField("dim_value") else None) for dim in info.type.tensor_type.shape.dim]
+    return [
+        dim.dim_param or (dim.dim_value if dim.HasField("dim_value") else None)
+        for dim in info.type.tensor_type.shape.dim
+    ]
 
 
 def entry(result, name):

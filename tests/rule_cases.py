@@ -30,12 +30,19 @@ def build(op, case, opset, symbolic):
         if isinstance(spec, Fed):
             keeps = case.static is True or not symbolic
             fixed = range(len(spec.shape)) if keeps else case.static
-            shape = [n if axis in fixed or n < 2 or (len(spec.shape) == 1 and index) else f"n{n}_{axis}" for axis, n in enumerate(spec.shape)]
+            shape = [
+                n if axis in fixed or n < 2 or (len(spec.shape) == 1 and index) else f"n{n}_{axis}"
+                for axis, n in enumerate(spec.shape)
+            ]
             infos.append(helper.make_tensor_value_info(inputs[-1], spec.dtype, shape))
             dtype = helper.tensor_dtype_to_np_dtype(spec.dtype)
             for seed, feed in enumerate(feeds):
                 rng = np.random.default_rng([seed, index])
-                draw = rng.uniform(spec.low, spec.high, spec.shape) if dtype.kind == "f" else rng.integers(spec.low, spec.high + 1, spec.shape)
+                draw = (
+                    rng.uniform(spec.low, spec.high, spec.shape)
+                    if dtype.kind == "f"
+                    else rng.integers(spec.low, spec.high + 1, spec.shape)
+                )
                 feed.append(np.asarray(draw, dtype))
         elif spec is not None:
             constants.append(numpy_helper.from_array(np.asarray(spec), inputs[-1]))

@@ -24,7 +24,9 @@ TESTED_APART = {"if-with-known-condition", "unroll-loop", "unroll-scan", "sequen
 
 
 def runs(table):
-    found = [(rule, case, index) for rule in {r.function: r for r in table}.values() for index, case in enumerate(rule.cases)]
+    found = [
+        (rule, case, index) for rule in {r.function: r for r in table}.values() for index, case in enumerate(rule.cases)
+    ]
     return [pytest.param(rule, case, id=f"{rule.function.__name__}-{index}") for rule, case, index in found]
 
 
@@ -114,7 +116,9 @@ def test_upgrade(rule, case, symbolic):
 
 
 def test_every_lowering_carries_a_case():
-    assert {name for name in rules().names if not any(r.cases for r in rules().lowerings if r.name == name)} == TESTED_APART
+    assert {
+        name for name in rules().names if not any(r.cases for r in rules().lowerings if r.name == name)
+    } == TESTED_APART
 
 
 def test_every_boundary_is_accounted_for():
@@ -145,6 +149,8 @@ def test_an_unknown_boundary_is_refused(monkeypatch):
 
 
 def test_a_rule_declines_an_operand_that_it_does_not_read():
-    model = parse("g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu<beta = 2.0>(x) }", domains=', "com.microsoft": 1')
+    model = parse(
+        "g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu<beta = 2.0>(x) }", domains=', "com.microsoft": 1'
+    )
     with pytest.raises(onnxfix.UnsupportedError, match="does not handle beta"):
         onnxfix.apply_passes(model, "tensorrt", no_verify=True)

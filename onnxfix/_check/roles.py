@@ -63,6 +63,12 @@ def _note_use(role: Role, node: Operands, index: int, direct: bool) -> None:
         role.sizes[1] = weight[1] * node.get("group")
     elif direct and index == 0 and weight and len(weight) > 1 and op in ("MatMul", "Gemm") and not node.get("transA"):
         role.sizes[-1] = weight[-1] if node.get("transB") else weight[-2]
+    elif direct and index == 0 and weight and op in ("BatchNormalization", "InstanceNormalization", "ConvTranspose"):
+        role.sizes[1] = weight[0]
+    elif direct and index == 0 and weight and op in ("LSTM", "GRU", "RNN"):
+        role.sizes[-1] = weight[-1]
+    elif direct and index == 0 and weight and op in ("LayerNormalization", "RMSNormalization"):
+        role.sizes.update({axis - len(weight): size for axis, size in enumerate(weight) if size > 1})
     for limit in limits:
         limit = limit if isinstance(limit, int) else 2
         role.limit = min(limit, role.limit or limit)

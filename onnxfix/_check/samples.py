@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ from onnxfix._limits import MADE_UP_INPUT_BYTES
 
 # Later plans have large sizes, at which many dynamic axes multiply to more than is worth trying.
 _SPECULATIVE_ELEMENTS = 1 << 22
+# A failing run of a graph this small takes well under a millisecond, so many guesses cost little.
+_GUESSED_NODES, _GUESSES = 50, 3000
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Sampler:
         self._shapes = {**given.shapes, **{name: array.shape for name, array in given.data.items()}}
         self._dynamic = [p.name for p in self._ports if not p.fact.container and p.fact.static_shape is None]
         self._branches = any(node.bodies for node in model.graph.nodes)
+        is_guessable = set(self._dynamic) - self._shapes.keys() and len(model.graph.nodes) <= _GUESSED_NODES
+        self._pool = _numbers_in(model) if is_guessable else []
 
     def first_shapes(self) -> Shapes:
         shapes = next(sizes.plans()).shapes(self._ports, self._roles, self._shapes, 0)
@@ -106,6 +111,10 @@ class Sampler:
         # A few sizes with every style first, since either can be what the model objects to.
         for group in (tried[:3], tried[3:]):
             yield from ((plan, shapes, style) for style in styles for plan, shapes in group)
+        if self._pool:
+            guesses = itertools.islice(sizes.guesses(self._ports, self._roles, self._shapes, self._pool), _GUESSES)
+            small = (shapes for shapes in guesses if sum(map(math.prod, shapes.values())) <= _SPECULATIVE_ELEMENTS >> 6)
+            yield from ((tried[0][0], shapes, style) for shapes, style in zip(small, itertools.cycle(STYLES[:2])))
 
     def find(self, run: Callable[[Feed], list[Any]], outputs: int) -> list[Sample]:
         """One sample, and a second where sizes or branches can differ. The first `outputs` results are the model's."""
@@ -148,6 +157,15 @@ class Sampler:
             f"No made-up inputs run on this model, so nothing can be checked. Pass {sizes_hint}real inputs with "
             f"--input-data FILE.npz (arrays named {names}). The first try failed with: {error}"
         )
+
+
+def _numbers_in(model: Model) -> list[int]:
+    found = {2, 3, 4, 5, 6, 8}
+    for tensor in model.graph.all_constants().values():
+        found.update(tensor.shape)
+        if tensor.dtype == dtypes.INT64 and tensor.size <= 8:
+            found.update([*tensor.array.ravel().tolist(), sum(tensor.array.ravel().tolist())])
+    return sorted(number for number in found if 1 < number <= 1024)
 
 
 def _mostly_nan(results: Sequence[Any]) -> bool:

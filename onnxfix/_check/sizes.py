@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
+import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +29,8 @@ _SCALES: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = (
     ((1,), (2,)),
     ((16000,), (24000,)),
 )
-_BATCHES = ((2, 3), (1, 1))
+# Zero stands for a first axis that is no batch.
+_BATCHES = ((2, 3), (1, 1), (0, 0))
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Plan:
                 bound.setdefault(identity, size)
             elif identity not in bound:
                 if (axis == 0 and not re.search("seq|len|time", str(shape[axis]), re.I)) or identity == "batch":
-                    bound[identity] = _BATCHES[self.batch][sample]
+                    bound[identity] = _BATCHES[self.batch][sample] or next(extents)
                 else:
                     bound[identity] = next(extents if _is_image(port) or self.scale else lengths)
             shape[axis] = size or bound[identity]
@@ -94,3 +97,20 @@ def plans() -> Iterator[Plan]:
     for scale in range(len(_SCALES)):
         for batch in range(len(_BATCHES)):
             yield from (Plan(scale, batch, tie) for tie in ("", "axis", "batch"))
+
+
+def guesses(ports: Sequence[Port], roles: Mapping[str, Role], given: Shapes, pool: Sequence[int]) -> Iterator[Shapes]:
+    """The last resort, for sizes that are declared dynamic and are not: draw them from the model's own numbers."""
+    rng = random.Random(0)
+    while True:
+        drawn: dict[object, int] = collections.defaultdict(lambda: rng.choice(pool))
+        shapes = {}
+        for port in ports:
+            shape, dictated = _declared(port), roles[port.name].sizes
+            shapes[port.name] = given.get(port.name) or tuple(
+                size
+                if isinstance(size, int)
+                else dictated.get(axis) or dictated.get(axis - len(shape)) or drawn[size or axis]
+                for axis, size in enumerate(shape)
+            )
+        yield shapes

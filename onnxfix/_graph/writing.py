@@ -36,9 +36,10 @@ def write_model(model: Model, store: Store = inline) -> ModelProto:
 def write_skeleton(model: Model) -> tuple[ModelProto, dict[str, Tensor]]:
     """The model with its weights turned into graph inputs, and those weights."""
     weights: dict[str, Tensor] = {}
+    results = {name for graph in model.graph.graphs() for name in graph.output_names}
 
     def store(name: str, tensor: Tensor) -> TensorProto | None:
-        if not tensor.is_weight or tensor.dtype not in dtypes.PLAIN:
+        if not tensor.is_weight or tensor.dtype not in dtypes.PLAIN or name in results:
             return tensor.to_proto(name)
         weights[name] = tensor
         return None

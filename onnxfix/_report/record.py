@@ -10,7 +10,7 @@ import onnxfix
 from onnxfix._check.confirm import Confirmation
 from onnxfix._check.regions import Diff, Region
 from onnxfix._check.verdict import PASSED, Verdict, combined, unchecked
-from onnxfix._errors import OnnxFixError, UnsupportedError
+from onnxfix._errors import OnnxFixError, UnsupportedError, brief
 from onnxfix._graph import dtypes
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
@@ -40,6 +40,8 @@ class Record:
     expected: Verdict | None = None
     confirmation: Confirmation | None = None
     sample_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    # What a PyTorch module returned besides tensors.
+    left_out: dict[str, Any] = field(default_factory=dict)
     error: OnnxFixError | None = None
 
     @property
@@ -70,6 +72,10 @@ class Record:
             "confirmation": self.confirmation and vars(self.confirmation),
             "renamed": {old: new for old, new in renamed.items() if old in interface},
             "removed_outputs": {name: listed(value) for step in steps for name, value in step.outcome.dropped.items()},
+            "left_out": {
+                name: value if isinstance(value, int | float | str | None) else repr(value)
+                for name, value in self.left_out.items()
+            },
             "warnings": self._warnings(),
             "blockers": [describe_problem(problem) for problem in self.blockers],
             "usage": result and usage(self.target, result, self.output or "model.onnx", self.sample_shapes),
@@ -78,6 +84,10 @@ class Record:
     def _warnings(self) -> list[str]:
         found = [*self.target.notes, *(self.run.undone if self.run else ())]
         found += [warning for step in (self.run.steps if self.run else ()) for warning in step.outcome.warnings]
+        found += [
+            f"forward returns {name} = {brief(repr(value), 80)}, which is no tensor and was left out."
+            for name, value in self.left_out.items()
+        ]
         return list(dict.fromkeys(found))
 
     def _oldest_release(self, model: Model) -> str | None:

@@ -193,6 +193,7 @@ class _Driver:
     def _lower(self, node: Node, rule: Rule, path: _Path, trouble: int) -> Patch:
         goal, step = self._goal, (rule, f"{node.kind} {trouble if rule.retypes else ''}")
         require(step not in path and len(path) < _MAX_DEPTH, "")
+        require(not any(rule.name in outer.avoids for outer, _ in path), "")
         require(path or goal.only is None or rule.name in goal.only, "")
         require(rule.name not in goal.skipped, f"the rule {rule.name} is skipped")
         if not path and (failure := goal.undone.get(self._subject, {}).get(rule.name)):
@@ -243,7 +244,9 @@ class _Driver:
             patch.absorb(self._legalize(node, path))
         outer.warnings += patch.warnings
         # onnxruntime runs a Scan only if the results of its body have a declared rank.
-        inputs, outputs = (tuple(Port(p.name, self._facts[p.name].declaration()) for p in side) for side in (body.inputs, body.outputs))
+        inputs, outputs = (
+            tuple(Port(p.name, self._facts[p.name].declaration()) for p in side) for side in (body.inputs, body.outputs)
+        )
         return replace(body.with_nodes(patch.nodes, patch.constants), inputs=inputs, outputs=outputs)
 
     def _crossed(self, node: Node, opset: int) -> list[schemas.Schema]:

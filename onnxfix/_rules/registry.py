@@ -24,6 +24,8 @@ class Rule:
     ignores: tuple[str, ...] = ("*",)
     # For a rule that is only about an element type: "exact" goes before other rules, "lossy" after them.
     retypes: str = ""
+    # Rules that must not serve what this one emits, because a later rule for the same node does better.
+    avoids: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:
@@ -65,7 +67,9 @@ def rules() -> Registry:
     return _REGISTRY
 
 
-def lower(ops: str, *cases: Case, name: str = "", ignores: Iterable[str] = (), retypes: str = "") -> Callable[[_F], _F]:
+def lower(
+    ops: str, *cases: Case, name: str = "", ignores: Iterable[str] = (), retypes: str = "", avoids: Iterable[str] = ()
+) -> Callable[[_F], _F]:
     """Register a way to spell these operators with others. It reads and writes the dialect's opset.
 
     Rules for one operator are tried in the order of their registration. The name is public, so it never changes.
@@ -73,7 +77,9 @@ def lower(ops: str, *cases: Case, name: str = "", ignores: Iterable[str] = (), r
 
     def register(function: _F) -> _F:
         public = name or function.__name__.rstrip("_").replace("_", "-")
-        _REGISTRY.lowerings.append(Rule(public, tuple(ops.split()), function, cases, tuple(ignores), retypes))
+        _REGISTRY.lowerings.append(
+            Rule(public, tuple(ops.split()), function, cases, tuple(ignores), retypes, tuple(avoids))
+        )
         return function
 
     return register

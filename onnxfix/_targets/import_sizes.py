@@ -1,14 +1,15 @@
 """For an importer, such as TVM's, that must work out every size while it imports.
 
-It keeps the result of Shape in a form of its own that few operators read. A Cast turns that into a constant tensor,
-given the input shapes, and the operators in the target's `folds_at_import` then keep it constant.
+It keeps the result of Shape, and of a Concat of sizes, in a raw form that few operators read. A Cast turns that into a
+constant tensor, given the input shapes, and the operators in the target's `folds_at_import` keep it constant.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnxfix._graph.inference import facts_of
+from onnxfix._graph import dtypes
+from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._targets.target import Target
 
@@ -25,48 +26,54 @@ _SIZE_INPUTS = {
     "Unsqueeze": (1,),
 }
 _READ_RAW_SIZES = {("ConstantOfShape", 0), ("Expand", 1), ("Reshape", 1), ("Resize", 3), ("Cast", 0)}
-_PASS_RAW_SIZES = ("Concat", "Gather", "Slice", "Unsqueeze")
 
 
-def size_arithmetic(model: Model) -> dict[str, tuple[Node | None, Node]]:
-    """Each computed tensor that a size depends on: its producer, and a node whose size it decides."""
+def size_arithmetic(model: Model) -> set[str]:
+    """The computed tensors that a size depends on."""
     facts, producers = facts_of(model), {name: node for node in model.graph.all_nodes() for name in node.outputs}
-    found: dict[str, tuple[Node | None, Node]] = {}
-    for user in model.graph.all_nodes():
-        pending = [name for index, name in enumerate(user.inputs) if index in _SIZE_INPUTS.get(user.kind, ())]
-        while pending:
-            name = pending.pop()
-            if name and name not in found and not facts[name].stored:
-                found[name] = (producer := producers.get(name)), user
-                pending += producer.inputs if producer and producer.op != "Shape" else ()
+    pending = [name for node in model.graph.all_nodes() for name in _size_inputs(node)]
+    found: set[str] = set()
+    while pending:
+        name = pending.pop()
+        if name in producers and name not in found and not facts[name].stored:
+            found.add(name)
+            pending += producers[name].inputs if producers[name].op != "Shape" else ()
     return found
 
 
-def misread_raw_sizes(model: Model) -> Iterator[Node]:
-    """The nodes that get a Shape's result without a Cast, and cannot take it."""
-    facts, raw = facts_of(model), set[str]()
+def _size_inputs(node: Node) -> list[str]:
+    return [name for index, name in enumerate(node.inputs) if name and index in _SIZE_INPUTS.get(node.kind, ())]
+
+
+def is_raw_source(node: Node, facts: Facts) -> bool:
+    result = facts[node.result]
+    return node.kind == "Shape" or (node.kind == "Concat" and (result.dtype, result.rank) == (dtypes.INT64, 1))
+
+
+def _stays_raw(node: Node, raw_inputs: list[int], facts: Facts) -> bool:
+    if node.op == "Gather":
+        return raw_inputs == [0] and facts[node.inputs[1]].rank == 0
+    if node.op == "Unsqueeze":
+        return raw_inputs == [0] and facts[node.inputs[0]].rank == 0
+    return node.op == "Concat" or (node.op == "Slice" and raw_inputs == [0])
+
+
+def size_faults(target: Target, model: Model) -> Iterator[Node]:
+    """The nodes that get a raw size and cannot take it, or whose own size the importer cannot work out."""
+    facts, raw, constant = facts_of(model), set[str](), set(model.graph.all_constants())
     for graph in model.graph.graphs():
         for node in graph.nodes:
-            read = [index for index, name in enumerate(node.inputs) if name in raw]
-            others = (name for name in node.inputs if name and name not in raw)
-            passes = node.op in _PASS_RAW_SIZES and (read == [0] or node.op == "Concat")
-            if node.op == "Unsqueeze" and read:
-                passes = facts[node.inputs[0]].rank == 0
-            if (node.op == "Shape" and not read) or (read and passes and all(facts[name].stored for name in others)):
+            raw_inputs = [index for index, name in enumerate(node.inputs) if name in raw]
+            is_known = all(name in raw or name in constant for name in node.inputs if name)
+            if raw_inputs and is_known and _stays_raw(node, raw_inputs, facts):
                 raw.add(node.result)
-            elif any((node.op, index) not in _READ_RAW_SIZES for index in read):
+            elif any((node.op, i) not in _READ_RAW_SIZES or facts[node.inputs[i]].rank == 0 for i in raw_inputs):
                 yield node
-            elif read and node.op == "Cast" and facts[node.inputs[0]].rank == 0:
+            elif any(name not in raw and name not in constant for name in _size_inputs(node)):
                 yield node
-        yield from (node for node in graph.nodes if node.result in raw and node.result in graph.output_names)
-
-
-def unfolded_sizes(target: Target, model: Model) -> Iterator[Node]:
-    """The nodes whose size the importer cannot work out."""
-    raw = {node.result for node in model.graph.all_nodes() if node.op == "Shape"}
-    for node in model.graph.all_nodes():
-        if node.op in _PASS_RAW_SIZES and not raw.isdisjoint(node.inputs):
-            raw.add(node.result)
-    for name, (producer, user) in size_arithmetic(model).items():
-        if producer is None or not (name in raw or producer.op in target.folds_at_import):
-            yield user
+            elif node.op == "Shape" or (is_known and is_raw_source(node, facts)):
+                raw.add(node.result)
+            elif is_known and node.op in target.folds_at_import:
+                constant.add(node.result)
+            if node.result in raw and node.result in graph.output_names:
+                yield node

@@ -12,11 +12,11 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
 from onnxfix._targets.forms import FORMS
-from onnxfix._targets.import_sizes import misread_raw_sizes, unfolded_sizes
+from onnxfix._targets.import_sizes import size_faults
 from onnxfix._targets.target import Restriction, Target
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_IR_VERSION_OF_TYPES = {9: "float8", 10: "int4", 11: "float4", 12: "e8m0", 13: "int2", 14: "float6"}
+_IR_VERSION_OF_TYPES = {9: "float8", 10: "int4", 11: "float4", 12: "e8m0", 13: "int2", 14: "float6e"}
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ def model_problems(target: Target, model: Model) -> Iterator[Problem]:
         if node.kind == "Cast" and dtype in target.boundary_types and node.result not in graph.output_names:
             yield Problem.at(node, _boundary_only(target, dtype))
     if target.folds_at_import:
-        for node in dict.fromkeys([*misread_raw_sizes(model), *unfolded_sizes(target, model)]):
+        for node in dict.fromkeys(size_faults(target, model)):
             yield Problem.at(node, f"{title} cannot work out a size here while it imports the model")
     for side, ports in (("input", graph.inputs), ("output", graph.outputs)):
         for port in ports:

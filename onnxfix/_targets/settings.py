@@ -14,7 +14,9 @@ from onnxfix._targets.target import Restriction, Target
 _PLAIN: dict[str, type] = {
     **dict.fromkeys(("title", "evidence"), str),
     **dict.fromkeys(("min_opset", "max_opset", "max_ir_version", "max_rank"), int),
-    **dict.fromkeys(("implicit_batch", "weights_as_inputs", "constant_outputs", "empty_outputs", "passthrough_outputs"), bool),
+    **dict.fromkeys(
+        ("implicit_batch", "weights_as_inputs", "constant_outputs", "empty_outputs", "passthrough_outputs"), bool
+    ),
     **dict.fromkeys(("external_data", "local_functions", "sequences", "identifier_inputs"), bool),
 }
 _TYPE_SETS = ("absent_types", "absent_input_types", "boundary_types", "narrowed_types")

@@ -98,6 +98,7 @@ def _with_borders(g: Builder, x: Value, pads: Value, axes: list[int] | None, mod
     Case(F32(2, 3), [1, 2, 0, 7], mode="wrap"),
     *(Case(F32(4, 5), I64(4, low=0, high=2), mode=mode) for mode in ("reflect", "edge", "wrap")),
     ignores=["constant_value"],
+    avoids=["slice-by-gather"],
 )
 def reflect_pad(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode: str) -> Value:
     """Build the borders of a reflect, edge or wrap Pad with Slice and Concat, for targets that pad only with zeros."""
@@ -107,7 +108,6 @@ def reflect_pad(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode:
 @lower("Pad", Case(F32(6, 7), [5, 0, 0, 6], mode="reflect"), name="reflect-pad", ignores=["constant_value"])
 def reflect_pad_row_by_row(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode: str) -> Value:
     """Where a backward Slice is missing or unreliable, cut one row per Slice."""
-    applies(mode == "reflect")
     return _with_borders(g, x, pads, axes, mode, _MAX_UNIT_SLICES)
 
 

@@ -1,0 +1,305 @@
+"""The numeric check: wrong passes are caught and named, right ones go through, and made-up inputs suit the model."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import pytest
+from helpers import EXPORTS, assert_same, entry, names, normal, ops, parse
+
+from onnxfix import InputError, UnsupportedError, VerificationError, apply_passes
+from onnxfix._check.tolerance import Tolerance
+from onnxfix._rules.registry import Rule, rules
+
+HEADS = {
+    "plain": "y = Identity(logits)",
+    "tiny": "y = Mul(logits, tiny)",
+    "saturated": "big = Add(logits, peak)\n y = Softmax<axis = 1>(big)",
+    "argmax": "big = Add(logits, peak)\n label = ArgMax<axis = 1>(big)\n y = Cast<to = 1>(label)",
+}
+
+
+def net(head="plain"):
+    text = f"""g (float[n,3,h,w] x) => (float[n,?] y) {{
+        padded = Pad<mode = "reflect">(x, pads)
+        features = Conv(padded, kernel)
+        active = LeakyRelu<alpha = 0.2>(features)
+        shares = Softmax<axis = 1>(active)
+        logits = ReduceMean<axes = [2, 3], keepdims = 0>(shares)
+        {HEADS[head]}
+    }}"""
+    return parse(text, pads=[0, 0, 1, 1] * 2, kernel=normal(4, 3, 3, 3), tiny=1e-9, peak=[0.0, 500, 0, 0])
+
+
+def find(graph, op):
+    for node in graph.nodes:
+        if node.op == op:
+            return node
+        for body in node.attrs.values():
+            if isinstance(body, gs.Graph) and (inner := find(body, op)):
+                return inner
+    return None
+
+
+def reflect_to_edge(graph):
+    find(graph, "Pad").attrs["mode"] = "edge"
+
+
+def other_softmax_axis(graph):
+    find(graph, "Softmax").attrs["axis"] = 2
+
+
+def slope_off_by_a_tenth(graph):
+    find(graph, "LeakyRelu").attrs["alpha"] = 0.22
+
+
+def one_weight_changed(graph):
+    find(graph, "Conv").inputs[1].values[0, 0, 0, 0] += 0.05
+
+
+def leaky_relu_as_prelu(graph):
+    node = find(graph, "LeakyRelu")
+    node.op, node.attrs = "PRelu", {}
+    node.inputs.append(gs.Constant("slope", np.array([0.2], np.float32)))
+
+
+def softmax_spelled_out(graph):
+    node = find(graph, "Softmax")
+    (top,) = graph.layer(op="ReduceMax", inputs=[node.inputs[0]], outputs=["top"], attrs={"axes": [1]})
+    (shifted,) = graph.layer(op="Sub", inputs=[node.inputs[0], top], outputs=["shifted"])
+    (powers,) = graph.layer(op="Exp", inputs=[shifted], outputs=["powers"])
+    (total,) = graph.layer(op="ReduceSum", inputs=[powers, np.array([1])], outputs=["total"])
+    node.op, node.attrs, node.inputs = "Div", {}, [powers, total]
+
+
+def scale_moved_between_nodes(graph):
+    """The tensor between the two nodes changes, and what leaves them does not."""
+    find(graph, "Conv").inputs[1].values *= 2
+    node = find(graph, "LeakyRelu")
+    (node.inputs[0],) = graph.layer(op="Mul", inputs=[node.inputs[0], np.array(0.5, np.float32)], outputs=["half"])
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("wrong", [reflect_to_edge, other_softmax_axis, slope_off_by_a_tenth, one_weight_changed])
+def test_a_wrong_pass_is_caught_and_named(wrong, head):
+    with pytest.raises(VerificationError, match=wrong.__name__):
+        apply_passes(net(head), passes=[wrong])
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("right", [leaky_relu_as_prelu, softmax_spelled_out, scale_moved_between_nodes])
+def test_a_right_pass_goes_through(right, head):
+    result = apply_passes(net(head), passes=["reflect-pad", right])
+    assert entry(result, right.__name__)["check"]["verdict"] == "passed"
+    assert_same(net(head), result.model, normal(2, 3, 5, 6))
+
+
+def test_a_tolerance_that_the_user_sets_counts():
+    apply_passes(net(), passes=[slope_off_by_a_tenth], rtol=0.5)
+    with pytest.raises(VerificationError):
+        apply_passes(net(), passes=[softmax_spelled_out], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        """y = If(never) <then_branch = t () => (float[2,3] a) { s = Sin(x)\n a = LeakyRelu<alpha = 0.2>(s) },
+            else_branch = e () => (float[2,3] b) { b = Neg(x) }>""",
+        """y = Loop(three, never, x) <body = l (int64 i, bool c, float[2,3] v) => (bool d, float[2,3] w) {
+            d = Identity(c)\n w = LeakyRelu<alpha = 0.2>(v) }>""",
+    ],
+    ids=["if", "loop"],
+)
+def test_a_wrong_pass_is_caught_where_no_sample_goes(control):
+    text = (
+        f"g (float[2,3] x) => (float[2,3] y) {{ m = ReduceMax<keepdims = 0>(x)\n never = Greater(m, big)\n {control} }}"
+    )
+    model = parse(text, big=1e9, three=3)
+    with pytest.raises(VerificationError, match="slope_off_by_a_tenth"):
+        apply_passes(model, passes=[slope_off_by_a_tenth])
+    assert (
+        entry(apply_passes(model, passes=[leaky_relu_as_prelu]), "leaky_relu_as_prelu")["check"]["verdict"] == "passed"
+    )
+
+
+def test_probes_reach_values_that_unit_noise_does_not():
+    def relu6_to_relu(graph):
+        node = find(graph, "Clip")
+        node.op, node.inputs = "Relu", node.inputs[:1]
+
+    with pytest.raises(VerificationError, match="relu6_to_relu"):
+        apply_passes(
+            parse("g (float[2,8] x) => (float[2,8] y) { y = Clip(x, a, b) }", a=0.0, b=6.0), passes=[relu6_to_relu]
+        )
+
+
+def test_a_users_pass_keeps_what_graphsurgeon_drops_and_can_precede_the_pipeline():
+    model = net()
+    model.metadata_props.add(key="author", value="me")
+    model.graph.node[1].doc_string = "first layer"
+    result = apply_passes(model, "tensorrt", passes=[leaky_relu_as_prelu, "default"]).model
+    assert {"PRelu", "Slice"} <= set(ops(result))
+    assert result.metadata_props == model.metadata_props
+    assert [node.doc_string for node in result.graph.node if node.op_type == "Conv"] == ["first layer"]
+
+
+def test_a_users_pass_may_rename_the_interface():
+    def rename(graph):
+        graph.inputs[0].name, graph.outputs[0].name = "image", "scores"
+
+    result = apply_passes(net(), passes=[rename])
+    assert names(result.model.graph.input) + names(result.model.graph.output) == ["image", "scores"]
+    assert result.report["check"]["verdict"] == "passed"
+
+
+def test_a_users_pass_that_raises_or_breaks_the_graph_is_named():
+    def raises(graph):
+        raise KeyError("oops")
+
+    def unplugs(graph):
+        graph.nodes.remove(find(graph, "Conv"))
+
+    with pytest.raises(InputError, match=r"raises raised KeyError\('oops'\)"):
+        apply_passes(net(), passes=[raises])
+    with pytest.raises(VerificationError, match="unplugs leaves an invalid model"):
+        apply_passes(net(), passes=[unplugs])
+
+
+@pytest.fixture
+def wrong_hard_swish(monkeypatch):
+    def almost(g, x: "Value"):  # noqa: F821
+        return x * g.HardSigmoid(x)
+
+    registry, real = rules(), rules().lowerings_for
+    wrong = Rule("almost", ("HardSwish",), almost, ())
+    monkeypatch.setattr(
+        registry, "lowerings_for", lambda kind: [wrong] * (kind == "HardSwish") + real(kind), raising=False
+    )
+    return parse("g (float[2,8] x) => (float[2,8] y) { y = HardSwish(x) }")
+
+
+def test_a_built_in_rule_that_fails_is_undone_and_the_next_is_tried(wrong_hard_swish):
+    result = apply_passes(wrong_hard_swish, opset=13)
+    assert "almost failed its check" in result.report["warnings"][0]
+    assert_same(wrong_hard_swish, result.model, normal(2, 8))
+
+
+def test_with_no_other_rule_the_node_is_a_blocker(wrong_hard_swish):
+    with pytest.raises(UnsupportedError, match="almost was undone"):
+        apply_passes(wrong_hard_swish, opset=13, skip="hard-swish")
+
+
+def test_dynamic_sizes_are_distinct_above_one_and_come_in_two_sets():
+    first, second = (shapes["x"] for shapes in apply_passes(net()).report["checked_shapes"])
+    for n, _, h, w in (first, second):
+        assert len({n, h, w}) == 3 and min(n, h, w) > 1
+    assert all(a != b for a, b in zip(first[2:], second[2:], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "constants"),
+    [
+        ("g (int64[b,t] ids) => (float[b,t,4] y) { y = Gather(table, ids) }", {"table": normal(2, 4)}),
+        ("g (float[a,b] x, float[c,d] z) => (float[?,?] y) { y = Add(x, z) }", {}),
+        ("g (float[n,16,h,w] x) => (float[n,?,?,?] y) { y = SpaceToDepth<blocksize = 32>(x) }", {}),
+        ("g (float[n,c,h,w] x) => (float[n,2,?,?] y) { y = Conv(x, k) }", {"k": normal(2, 3, 3, 3)}),
+        (
+            'g (float[b,p] a, float[b,s] c, float[b,"p + s"] m) => (float[b,?] y) { j = Concat<axis = 1>(a, c)\n y = Mul(j, m) }',
+            {},
+        ),
+    ],
+    ids=["token ids", "sizes that must agree", "multiples of 32", "channels", "a sum of sizes"],
+)
+def test_made_up_inputs_suit_the_model(text, constants):
+    report = apply_passes(parse(text, **constants)).report
+    assert (report["check"]["verdict"], len(report["checked_shapes"])) == ("passed", 2)
+
+
+PICKY = "g (float[n,m] x) => (float[1013,1019] y) { y = Reshape(x, shape) }"
+
+
+def test_where_no_inputs_work_the_error_shows_the_option():
+    with pytest.raises(VerificationError, match=r"--test-shape x:\d+,\d+.*--input-data"):
+        apply_passes(parse(PICKY, shape=[1013, 1019]))
+    for option in ({"test_shape": "x:1019,1013"}, {"input_data": {"x": normal(1013, 1019)}}):
+        result = apply_passes(parse(PICKY, shape=[1013, 1019]), **option)
+        assert result.report["check"]["verdict"] == "passed"
+        assert result.report["after"]["inputs"][0]["shape"] == ["n", "m"]
+
+
+def test_random_operators_draw_the_same_on_both_sides():
+    model = parse("g (float[2,8] x) => (float[2,8] y) { r = RandomNormalLike(x)\n y = HardSwish(r) }")
+    assert apply_passes(model, opset=13).report["check"]["verdict"] == "passed"
+
+
+def test_empty_or_nan_results_are_not_called_checked():
+    result = apply_passes(parse("g (float[2,8] x) => (float[2,8] y) { z = Sub(x, x)\n y = Div(z, z) }"))
+    assert result.report["check"]["verdict"] == "unchecked"
+    assert "NOT checked" in str(result)
+
+
+def test_a_plugin_is_reported_and_the_rewrites_behind_it_are_still_checked():
+    text = 'g (float[2,8] x) => (float[2,10] y) { p = acme.Warp(x)\n y = Pad<mode = "reflect">(p, pads) }'
+    model = parse(text, domains=', "acme": 1', pads=[0, 1, 0, 1])
+    model.graph.value_info.append(model.graph.input[0])
+    model.graph.value_info[0].name = "p"
+    with pytest.raises(UnsupportedError, match="--allow-op Warp"):
+        apply_passes(model, "tensorrt")
+    result = apply_passes(model, "tensorrt", allow_op="Warp")
+    assert entry(result, "reflect-pad")["check"]["verdict"] == "passed"
+    assert result.report["check"] == {
+        "verdict": "unchecked",
+        "reason": "no evaluator has acme.Warp",
+        "error": None,
+        "tolerance": None,
+        "evaluators": [],
+    }
+
+
+def test_no_verify_says_so():
+    result = apply_passes(net(), no_verify=True)
+    assert {each["check"]["verdict"] for each in result.report["passes"]} == {"unchecked"}
+    assert "--no-verify" in str(result) and "passed" not in str(result)
+
+
+def test_an_opset_that_onnxruntime_lacks_is_checked_in_the_reference():
+    result = apply_passes(parse("g (float[2,8] x) => (float[2,8] y) { y = Expm1(x) }", 29, 14), opset=17)
+    assert "the ONNX reference evaluator" in result.report["check"]["evaluators"]
+    assert "reference evaluator" in " ".join(str(result).split())
+
+
+def test_a_near_tie_in_top_k_does_not_fail_a_right_pass():
+    def sigmoid_by_tanh(graph):
+        node, half = find(graph, "Sigmoid"), np.array(0.5, np.float32)
+        (y,) = graph.layer(op="Mul", inputs=[node.inputs[0], half], outputs=["a"])
+        (y,) = graph.layer(op="Tanh", inputs=[y], outputs=["b"])
+        (y,) = graph.layer(op="Mul", inputs=[y, half], outputs=["c"])
+        node.op, node.inputs = "Add", [y, gs.Constant("half", half)]
+
+    model = parse("g (float[1,8400] x) => (int64[1,300] i) { s = Sigmoid(x)\n v, i = TopK(s, k) }", k=[300])
+    result = apply_passes(model, passes=[sigmoid_by_tanh], input_data={"x": normal(1, 8400) + 12})
+    assert entry(result, "sigmoid_by_tanh")["check"]["verdict"] == "passed"
+    assert "near tie" in result.report["check"]["reason"]
+
+
+def test_the_saved_file_is_what_gets_checked(cli, monkeypatch, tmp_path):
+    from onnxfix._files import save
+
+    monkeypatch.setattr(save, "_chunks", lambda raw: [raw if isinstance(raw, bytes) else bytes(raw.length)])
+    code, said = cli(EXPORTS / "resnet18.onnx", "out.onnx")
+    assert (code, "whole model differs" in said, list(tmp_path.iterdir())) == (3, True, [])
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "same"),
+    [
+        (np.ones((3, 1)), np.ones((3, 4)), False),
+        (np.array([100000]), np.array([100050]), False),
+        (np.float32([1e-9, 2e-9]), np.float32([1e-9, 2.1e-9]), False),
+        (np.float32([-1e9, 1]), np.float32([-1e9, 1.4]), False),
+        (np.float32([np.nan, 1]), np.float32([1, np.nan]), False),
+        (np.float32([np.inf]), np.float32([-np.inf]), False),
+        (np.float32([np.nan, 0, 1]), np.float32([np.nan, 1e-6, 1]), True),
+        (np.float16([1, 2]), np.float16([1.002, 2]), True),
+    ],
+)
+def test_the_comparison(want, got, same):
+    assert Tolerance().compare(want, got).exceeded != same

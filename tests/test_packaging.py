@@ -1,0 +1,52 @@
+import configparser
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from dataclasses import fields
+
+from helpers import EXPORTS, ROOT
+
+import onnxfix
+from onnxfix._cli.arguments import FLAGS
+from onnxfix._options import Options
+
+
+def test_every_package_is_listed():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    folders = (
+        path.parent.relative_to(ROOT) for top in ("onnxfix", "passes") for path in (ROOT / top).rglob("__init__.py")
+    )
+    found = {
+        ".".join(("onnxfix", *folder.parts) if folder.parts[0] == "passes" else folder.parts) for folder in folders
+    }
+    assert set(settings["options"]["packages"].split()) == found
+
+
+def test_every_flag_is_a_keyword():
+    keywords = set(inspect.signature(onnxfix.apply_passes).parameters) - {"model"}
+    assert {flag.key for flag in FLAGS} == keywords == {field.name for field in fields(Options)}
+
+
+def test_a_wheel_runs_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    for folder in ("onnxfix", "passes"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, source)
+    build = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        packed = {name.replace("onnxfix/passes/", "passes/") for name in wheel.namelist()}
+    written = {str(p.relative_to(source)) for top in ("onnxfix", "passes") for p in (source / top).rglob("*.*")}
+    assert {name for name in written if "__pycache__" not in name} <= packed
+    script = "import sys, onnxfix; onnxfix.apply_passes(sys.argv[1], 'tensorrt'); print(sys.modules['onnxfix.passes'].__file__)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    used = subprocess.check_output(
+        [sys.executable, "-c", script, EXPORTS / "unit_opset9.onnx"], cwd=tmp_path, env=environment, text=True
+    )
+    assert used.startswith(str(tmp_path / "site"))

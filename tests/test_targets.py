@@ -1,0 +1,214 @@
+"""Naming a target, writing one, `onnxfix check`, and what the classic TensorRT releases get."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import tensorrt_lint
+from helpers import EXPORTS, assert_close, assert_same, attributes, nodes, normal, ops, opset_of, parse, run
+
+from onnxfix import InputError, UnsupportedError, apply_passes
+from onnxfix._targets import catalogue
+
+RELU = "g (float[2,3] x) => (float[2,3] y) { y = Relu(x) }"
+
+
+@pytest.mark.parametrize(
+    ("typed", "title", "noted"),
+    [
+        ("TRT:8.6.1.6", "TensorRT 8.6", False),
+        ("tensorrt:8.3", "TensorRT 8.2", True),
+        ("tensorrt:9", "TensorRT 8.6", True),
+        ("tensorrt:10.4", "TensorRT 10.3", True),
+        ("tensorrt:RTX", "TensorRT-RTX 1.7", False),
+        ("JetPack:4.6", "JetPack 4.6 (TensorRT 8.0)", False),
+        ("jetpack:4.6.3", "JetPack 4.6.1 (TensorRT 8.2)", False),
+        ("jetpack:5.0.2", "JetPack 5.0 (TensorRT 8.4)", False),
+        ("jetpack:4.2", "JetPack 4.2 (TensorRT 5.1)", True),
+        ("ort:1.10.0", "onnxruntime 1.10", False),
+    ],
+)
+def test_naming_a_target(typed, title, noted):
+    target = catalogue.resolve(typed)
+    assert (target.title, bool(target.notes)) == (title, noted)
+
+
+@pytest.mark.parametrize("name", catalogue.names())
+def test_every_target_takes_a_plain_model(name):
+    result = apply_passes(parse(RELU, 21, 10), name, no_verify=True).model
+    target = catalogue.resolve(name)
+    assert opset_of(result) == min(21, target.max_opset)
+    assert result.ir_version <= (target.max_ir_version or 10)
+
+
+MANIFEST = json.loads((EXPORTS / "manifest.json").read_text())
+
+
+@pytest.mark.parametrize("release", ["7.0", "8.2", "8.6"])
+@pytest.mark.parametrize("name", MANIFEST)
+def test_exports_pass_an_independent_lint(name, release):
+    if (name, release) == ("if_loop_opset17.onnx", "7.0"):
+        with pytest.raises(UnsupportedError, match="has no If operator"):
+            apply_passes(EXPORTS / name, "tensorrt:7.0")
+        return
+    result = apply_passes(EXPORTS / name, f"tensorrt:{release}")
+    assert result.report["check"]["verdict"] == "passed"
+    assert not [warning for warning in result.report["warnings"] if "undone" in warning]
+    onnx.checker.check_model(result.model, full_check=True)
+    assert list(tensorrt_lint.objections(result.model, release)) == []
+
+
+def test_a_named_release_gets_only_what_it_needs():
+    assert "LayerNormalization" in ops(apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:8.6").model)
+    assert {"LayerNormalization", "Gelu"} <= set(ops(apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:10.3").model))
+    old = apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:8.2")
+    assert any("LayerNormalization was taken apart" in warning for warning in old.report["warnings"])
+
+
+def test_the_summary_is_exact_about_evidence():
+    said = " ".join(str(apply_passes(EXPORTS / "unit_opset9.onnx", "tensorrt")).split())
+    assert "No known objection" in said and "it was not run" in said and "tested" not in said
+    assert "The oldest release without one is 7.1" in said
+
+
+def test_forms_that_a_release_miscomputes_are_rewritten():
+    shape = apply_passes(parse("g (float[n,m,k] x) => (int64[2] y) { y = Shape<start = 1>(x) }"), "tensorrt:8.6").model
+    assert [attributes(node) for node in nodes(shape) if node.op_type == "Shape"] == [{}]
+    text = "g (float[1,2,4,4] x) => (float[1,2,4,4] y) { y = InstanceNormalization(x, s, s) }"
+    norm = apply_passes(model := parse(text, 9, 4, s=[1.0, 2]), "tensorrt:7.0").model
+    assert attributes(norm.graph.node[-1])["epsilon"] >= 1e-4
+    assert_same(model, norm, normal(1, 2, 4, 4) / 300)
+
+
+def test_uint8_arithmetic_still_wraps_in_a_wider_type():
+    model = parse("g (uint8[4] a, uint8[4] b) => (uint8[4] y) { s = Add(a, b)\n y = Div(s, two) }", two=np.uint8(2))
+    a, b = np.uint8([200, 255, 3, 0]), np.uint8([100, 255, 4, 0])
+    old, new = apply_passes(model, "tensorrt:8.2"), apply_passes(model, "tensorrt:8.6")
+    assert run(old.model, a, b)[0].tolist() == run(new.model, a, b)[0].tolist() == [22, 127, 3, 0]
+    assert "The input 'a' is now int32 instead of uint8" in old.report["warnings"][0]
+    assert new.report["after"]["inputs"][0]["type"] == "uint8"
+    with pytest.raises(UnsupportedError, match="no uint8 inputs"):
+        apply_passes(model, "tensorrt:8.2", keep_io=True)
+
+
+def test_narrowing_is_announced():
+    model = parse("g (double[2] x) => (double[2] y) { y = Mul(x, k) }", 11, 6, k=np.array(1 / 3))
+    assert any("float64 is computed in float32" in w for w in apply_passes(model, "tensorrt:7.0").report["warnings"])
+    assert any("float64 tensors with 32 bits" in w for w in apply_passes(model, "tensorrt:8.2").report["warnings"])
+
+
+def test_token_ids_become_int32_for_tensorrt_6():
+    model = parse(
+        "g (int64[1,4] ids) => (float[3,1,4] y) { y = Gather<axis = 1>(table, ids) }", 9, 4, table=normal(3, 5)
+    )
+    result = apply_passes(model, "tensorrt:6.0")
+    assert result.report["after"]["inputs"][0]["type"] == "int32"
+    assert_same(model, result.model, np.array([[0, 4, 2, 1]]))
+
+
+def test_quantization_pairs_survive_and_asymmetric_ones_are_refused():
+    before, after = (
+        onnx.load(EXPORTS / "qdq_int8_opset17.onnx"),
+        apply_passes(EXPORTS / "qdq_int8_opset17.onnx", "tensorrt").model,
+    )
+    assert ops(after).count("QuantizeLinear") == ops(before).count("QuantizeLinear")
+    assert onnx.TensorProto.INT32 not in {tensor.data_type for tensor in after.graph.initializer}
+    text = "g (float[2] x) => (float[2] y) { q = QuantizeLinear(x, s, z)\n y = DequantizeLinear(q, s, z) }"
+    with pytest.raises(UnsupportedError, match="quantize again, symmetrically"):
+        apply_passes(parse(text, s=0.1, z=np.int8(3)), "tensorrt")
+
+
+BLOCKED = """g (float[2,3,3] x) => (float[2] d, int64[3,?] i, float[2,3,3] y) {
+    [det] d = Det(x)\n [first] i = NonZero(x)\n [soft] h = Mish(x)\n [softer] y = Mish(h) }"""
+
+
+def test_every_blocker_is_listed_and_no_file_is_written(cli, tmp_path):
+    onnx.save(parse(BLOCKED, 18), tmp_path / "in.onnx")
+    code, said = cli("in.onnx", "out.onnx", "--target", "tensorrt:8.2", "--report", "r.json")
+    assert (code, (tmp_path / "out.onnx").exists()) == (1, False)
+    assert all(part in said for part in ("Det:", "At: det", "NonZero:", "At: first", "outside the model"))
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["status"], [blocker["node"] for blocker in report["blockers"]]) == ("refused", ["det", "first"])
+
+
+def test_the_advised_fix_shape_works(cli):
+    code, said = cli(EXPORTS / "lstm_opset17.onnx", "out.onnx", "--target", "tvm")
+    flag = said.split("pass --fix-shape ")[1].split(", with")[0]
+    assert (code, cli(EXPORTS / "lstm_opset17.onnx", "out.onnx", "--target", "tvm", "--fix-shape", flag)[0]) == (1, 0)
+
+
+def test_check_groups_by_cause_and_marks_what_is_repairable(cli, tmp_path):
+    onnx.save(parse(BLOCKED, 18), tmp_path / "in.onnx")
+    code, said = cli("check", "in.onnx", "--target", "tensorrt:8.2")
+    assert code == 1 and "[not repairable] Det" in said and "[repairable] Mish" in said and "At: soft, softer" in said
+    problems = json.loads(cli("check", "in.onnx", "--target", "tensorrt:8.2", "--json")[1])["problems"]
+    assert {p["node"]: p["repairable"] for p in problems} == {
+        "det": False,
+        "first": False,
+        "file": True,
+        "soft": True,
+        "softer": True,
+    }
+    assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
+
+
+def test_check_without_a_target_prints_a_table(cli):
+    code, said = cli("check", EXPORTS / "if_loop_opset17.onnx")
+    rows = {line.split()[0]: line for line in said.splitlines()}
+    assert code == 0
+    assert (
+        "not at all" in rows["tvm"]
+        and "after repair" in rows["tensorrt:8.0"]
+        and "as it is" in rows["onnxruntime:1.32"]
+    )
+
+
+def test_check_reports_an_invalid_file_and_passes_its_repair(cli):
+    code, said = cli("check", EXPORTS / "encoder_opset11.onnx", "--target", "onnxruntime")
+    assert (code, "invalid as saved" in said) == (1, True)
+    cli(EXPORTS / "encoder_opset11.onnx", "out.onnx", "--target", "onnxruntime")
+    assert cli("check", "out.onnx", "--target", "onnxruntime")[0] == 0
+
+
+NPU = """format = 1
+name = "Acme NPU"
+extends = "onnxruntime:1.16"
+max_opset = 13
+remove_operators = ["Softmax", "LeakyRelu"]
+
+[[restrictions]]
+ops = "Pad"
+is_not = { mode = "constant" }
+why = "pads only with a constant"
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_users_target_file(encoding, tmp_path):
+    (tmp_path / "npu.toml").write_text(NPU, encoding, newline="\r\n")
+    text = 'g (float[2,3] x) => (float[2,5] y) { p = Pad<mode = "edge">(x, pads)\n r = LeakyRelu(p)\n y = Softmax(r) }'
+    model = parse(text, pads=[0, 1, 0, 1])
+    result = apply_passes(model, tmp_path / "npu.toml")
+    assert not {"Pad", "Softmax", "LeakyRelu"} & set(ops(result.model))
+    assert (opset_of(result.model), result.report["target"]["title"]) == (13, "Acme NPU")
+    assert_close(run(result.model, normal(2, 3)), run(model, normal(2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_opsett = 3", "Did you mean 'max_opset'"),
+        ('max_opset = "13"', "whole number"),
+        ("max_opset = 3", "from 7"),
+        ('remove_operators = "Softmx"', "Did you mean 'Softmax'"),
+        ('extends = "npu.toml"', "extends itself"),
+        ("format = 2", "Upgrade onnxfix"),
+        ("max_opset 13", "not valid TOML"),
+        ('[[restrictions]]\nops = "Pad"\nwhy = "no"\nis = { mod = "edge" }', "Did you mean 'mode'"),
+    ],
+)
+def test_mistakes_in_a_target_file(text, message, tmp_path):
+    (tmp_path / "npu.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        apply_passes(parse(RELU), tmp_path / "npu.toml")
