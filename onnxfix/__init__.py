@@ -28,10 +28,10 @@ if _TYPE_CHECKING:
     from onnxfix._torch_export import export
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'onnxfix' has no attribute {name!r}")
         return getattr(_importlib.import_module(f"onnxfix.{_LAZY[name]}"), name)
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return [*__all__, "__version__"]

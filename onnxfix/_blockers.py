@@ -76,7 +76,7 @@ def require_valid(model: Model, context: Context) -> None:
         # Plugins and onnxruntime's own operators sit in the standard domain, where the checker knows none of them.
         return graph.with_nodes(
             [
-                n if n.domain or schemas.of(n) and n.op != "GroupNormalization" else replace(n, domain="unlisted")
+                n if n.domain or (schemas.of(n) and n.op != "GroupNormalization") else replace(n, domain="unlisted")
                 for n in graph.nodes
             ]
         )

@@ -109,7 +109,8 @@ class Options:
                 values[key] = _shapes(flag, value)
             elif key in ("rtol", "atol", "time_limit"):
                 values[key] = _amount(flag, value)
-        options = Options(**values | {"rename": _renames(values.get("rename"))})
+        values["rename"] = _renames(values.get("rename"))
+        options = Options(**values)
         options._require_consistent()
         return options
 

@@ -110,7 +110,7 @@ def _leaves(value: Any, place: _Place = ()) -> Iterator[tuple[_Place, Any]]:
 def _mapped(value: Any, change: Callable[[_Place, Any], Any], place: _Place = ()) -> Any:
     if (children := _children(value)) is None:
         return change(place, value)
-    new = {key: _mapped(child, change, (*place, key)) for key, child in children}
+    new: dict[Any, Any] = {key: _mapped(child, change, (*place, key)) for key, child in children}
     if isinstance(value, Mapping):
         return new
     by_name = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
@@ -194,7 +194,7 @@ def _write(torch: Any, call: _Call, outputs: list[str], axes: Mapping[str, Mappi
             raise unknown_name("input", name, call.inputs)
     names = {"input_names": list(call.inputs), "output_names": outputs}
     dynamic = (tuple(dict(axes.get(name, {})) or None for name in call.inputs),) if axes else None
-    attempts = {
+    attempts: dict[str, dict[str, Any]] = {
         "torch.export": {
             "dynamo": True,
             "opset_version": _EXPORT_OPSET,

@@ -53,7 +53,7 @@ class _Raised(Exception):
 
 
 def _interface_renames(before: Graph, after: Graph, name: object) -> dict[str, str]:
-    renamed = {}
+    renamed: dict[str, str] = {}
     for old, new in ((before.input_names, after.input_names), (before.output_names, after.output_names)):
         if len(old) == len(new):
             renamed |= {a: b for a, b in zip(old, new, strict=True) if a not in new and b not in old}

@@ -110,7 +110,7 @@ def clamp(g: Builder, x: Value, low: Any, high: Any) -> Value:
 
 def floor_mod(g: Builder, x: Value, divisor: Any) -> Value:
     """For floats that hold whole numbers."""
-    return x - g.Floor(x / divisor) * divisor
+    return g.Sub(x, g.Floor(x / divisor) * divisor)
 
 
 def from_front(g: Builder, indices: Value, size: Value) -> Value:
@@ -118,7 +118,7 @@ def from_front(g: Builder, indices: Value, size: Value) -> Value:
     if indices.known is not None and (indices.known >= 0).all():
         return indices
     size = (scalar(g, size) if size.fact.shape == (1,) else size).cast(indices.dtype)
-    return indices + (indices < 0).cast(indices.dtype) * size
+    return indices + g.Less(indices, 0).cast(indices.dtype) * size
 
 
 def extreme(dtype: int, highest: bool) -> Any:

@@ -65,7 +65,7 @@ def restate_sizes(model: Model, context: Context) -> Outcome | None:
 def _foldable_form(g: Builder) -> Value | None:
     node, op = g.operands, g.node.kind
     x = g.inputs[0] if g.inputs else None
-    shape = x and x.fact.static_shape
+    shape = x.fact.static_shape if x else None
     if x is None or shape is None:
         return None
     if op in ("Floor", "Ceil"):

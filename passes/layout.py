@@ -13,7 +13,7 @@ from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._pass import Context, Outcome, counted
-from onnxfix._targets.objections import needed_ir_version
+from onnxfix._targets.objections import needed_ir_version, shared_placeholders
 
 from .repair.declarations import confirmed_hints
 
@@ -26,6 +26,11 @@ def lay_out(model: Model, context: Context) -> Outcome | None:
     graph = _with_computed_outputs(model, context, renamed)
     if graph is not model.graph:
         done.append("put Identity before outputs that no node computed")
+    if target.family == "tensorrt" and not context.options.keep_io and (placeholders := shared_placeholders(model)):
+        done.append(f"took the name {min(placeholders)!r} off sizes that need not be equal")
+        graph = replace(
+            graph, inputs=_unnamed(graph.inputs, placeholders), outputs=_unnamed(graph.outputs, placeholders)
+        )
     model = model.with_graph(graph)
     ir_version = _ir_version(model, context)
     if ir_version != model.ir_version:
@@ -57,6 +62,11 @@ def lay_out(model: Model, context: Context) -> Outcome | None:
     graph = confirmed_hints(model)
     changes = {"ir_version": ir_version, "listed_weights": listed, "external_data": external, "domains": domains}
     return Outcome(replace(model, graph=graph, **changes), "; ".join(done), tuple(warnings))  # type: ignore[arg-type]
+
+
+def _unnamed(ports: tuple[Port, ...], names: set[str]) -> tuple[Port, ...]:
+    shapes = (port.fact.shape and tuple(None if size in names else size for size in port.fact.shape) for port in ports)
+    return tuple(replace(port, fact=replace(port.fact, shape=shape)) for port, shape in zip(ports, shapes, strict=True))
 
 
 def _ir_version(model: Model, context: Context) -> int:

@@ -34,7 +34,7 @@ def test_the_page_is_self_contained_and_complete(cli, tmp_path):
     assert cli(EXPORTS / "unit_opset9.onnx", "out.onnx", "--target", "tensorrt", "--report", "r.html")[0] == 0
     page = Page(tmp_path / "r.html")
     assert not {"script", "link", "img"} & set(page.tags) and not {"src", "href"} & page.attributes
-    assert page.tags.count("svg") == 2 * len(["fold", "reflect-pad", "tidy"])
+    assert page.tags.count("svg") == 4
     assert all(
         part in page.text for part in ("Done, and checked", "input.1", "input_0", "reflect-pad", "0.0001", "Concat")
     )

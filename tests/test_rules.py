@@ -13,10 +13,10 @@ from onnxfix._files.load import load
 from onnxfix._graph import schemas
 from onnxfix._graph.writing import write_model
 from onnxfix._rules import driver, require
-from onnxfix._targets.objections import Objection
 from onnxfix._rules.driver import Goal, legalize
 from onnxfix._rules.registry import rules
 from onnxfix._targets.catalogue import resolve
+from onnxfix._targets.objections import Objection
 
 GENERIC = resolve("generic")
 # Their nodes have subgraphs or sequences, which a case cannot describe; test_control_flow.py has them.

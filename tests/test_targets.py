@@ -212,3 +212,8 @@ def test_mistakes_in_a_target_file(text, message, tmp_path):
     (tmp_path / "npu.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         apply_passes(parse(RELU), tmp_path / "npu.toml")
+
+
+def test_a_placeholder_name_does_not_tie_sizes_together_in_tensorrt():
+    model = parse('g (float["?","?",n] x) => (float["?","?",n] y) { y = Relu(x) }')
+    assert apply_passes(model, "tensorrt").report["after"]["inputs"][0]["shape"] == [None, None, "n"]

@@ -23,7 +23,21 @@ import onnxruntime
 from onnx import TensorProto, defs, helper
 
 DATA = Path(__file__).parent.parent / "onnxfix" / "_targets" / "data"
-TYPES = "float float16 double bfloat16 int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool".split()
+TYPES = [
+    "float",
+    "float16",
+    "double",
+    "bfloat16",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "bool",
+]
 NOT_PROBED = {"Constant", "If", "Loop", "Scan", "SequenceMap"}
 REQUIRED = {"to": 1, "axis": 0, "direction": "LEFT", "equation": "i->i", "blocksize": 2, "scales": [1.0] * 4}
 

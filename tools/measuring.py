@@ -61,7 +61,8 @@ def measure(command: Sequence[object]) -> Run:
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    return f"{os.cpu_count()} cores of {name}, {psutil.virtual_memory().total / 2**30:.0f} GB, Python {platform.python_version()}"
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{os.cpu_count()} cores of {name}, {memory:.0f} GB, Python {platform.python_version()}"
 
 
 def print_row(*cells: object) -> None:

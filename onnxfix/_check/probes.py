@@ -23,13 +23,60 @@ _SCALES = (1.0, 1e-3, 30.0)
 _NOISE_MARGIN = 4
 # Float operands that decide a shape or must be positive keep their real values.
 _SETTINGS = frozenset(
-    "indices scales roi start limit delta depth ratio y_scale x_scale a_scale b_scale w_scale var input_var rois".split()
+    [
+        "indices",
+        "scales",
+        "roi",
+        "start",
+        "limit",
+        "delta",
+        "depth",
+        "ratio",
+        "y_scale",
+        "x_scale",
+        "a_scale",
+        "b_scale",
+        "w_scale",
+        "var",
+        "input_var",
+        "rois",
+    ]
 )
 # Integer inputs are redrawn only where no node could take them for a size or an index.
 _ARITHMETIC = frozenset(
-    "Abs Add ArgMax ArgMin BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Clip CumSum Equal Greater "
-    "GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg ReduceMax ReduceMin Relu Sign Sub Where".split()
+    [
+        "Abs",
+        "Add",
+        "ArgMax",
+        "ArgMin",
+        "BitShift",
+        "BitwiseAnd",
+        "BitwiseNot",
+        "BitwiseOr",
+        "BitwiseXor",
+        "Cast",
+        "Clip",
+        "CumSum",
+        "Equal",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "Max",
+        "Min",
+        "Mod",
+        "Mul",
+        "Neg",
+        "ReduceMax",
+        "ReduceMin",
+        "Relu",
+        "Sign",
+        "Sub",
+        "Where",
+    ]
 )
+# These refuse or define every index, negative ones too. The number counts their inputs up to the indices.
+_TAKE_ANY_INDEX = {"OneHot": 1, "Gather": 2, "GatherElements": 2, "GatherND": 2}
 
 
 class Trial:
@@ -146,6 +193,8 @@ class Trial:
             if schema.input(index).name in _SETTINGS or schema.input(index).dtypes <= {dtypes.INT32, dtypes.INT64}
         }
         arithmetic = all(node.op in _ARITHMETIC for node in nodes) or (len(nodes) == 1 and nodes[0].op != "Pow")
+        if len(nodes) == 1 and nodes[0].op in _TAKE_ANY_INDEX:
+            settings.difference_update(nodes[0].inputs[: _TAKE_ANY_INDEX[nodes[0].op]])
         return {
             name
             for name in self.inputs
@@ -173,6 +222,8 @@ def _redrawn(value: Any, scale: float, rng: np.random.Generator) -> Any:
         return value
     if value.dtype == bool:
         return np.asarray(~value if scale == 1 else rng.random(value.shape) < 0.5)
+    if value.dtype.kind == "i" and scale < 1 and value.min(initial=0) >= 0:
+        return np.asarray(-1 - value)  # An index that was in range still is.
     if value.dtype.kind in "iu":
         size = rng.integers(1, 120 if scale > 1 else 9, value.shape)
         return np.asarray(size * rng.choice([1, -1] if value.dtype.kind == "i" else [1], value.shape), value.dtype)

@@ -29,7 +29,8 @@ def same_tensor(first: Tensor, second: Tensor) -> bool:
     if first is second or (first.blob and first.blob == second.blob and first.shape == second.shape):
         return first.dtype == second.dtype
     if first.is_weight and (first.dtype, first.shape) == (second.dtype, second.shape):
-        return np.array_equal(*(np.ascontiguousarray(t.array).reshape(-1).view(np.uint8) for t in (first, second)))
+        ours, theirs = (np.ascontiguousarray(t.array).reshape(-1).view(np.uint8) for t in (first, second))
+        return np.array_equal(ours, theirs)
     return first.key == second.key
 
 

@@ -32,7 +32,7 @@ def roles(model: Model) -> dict[str, Role]:
     for node in model.graph.all_nodes():
         for index, name in enumerate(node.inputs):
             readers[name].append((node, index))
-    facts, found = facts_of(model), {}
+    facts, found = facts_of(model), dict[str, Role]()
     for port in model.graph.inputs:
         role, pending = found.setdefault(port.name, Role()), [port.name]
         while pending:

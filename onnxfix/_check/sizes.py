@@ -53,14 +53,14 @@ class Plan:
         for port, axis in sorted(open_axes, key=lambda item: not str(shapes[item[0].name][item[1]]).isidentifier()):
             shape, identity = shapes[port.name], self._identity(port, axis)
             dictated = roles[port.name].sizes
-            if size := dictated.get(axis) or dictated.get(axis - len(shape)) or _formula(shape[axis], bound):
-                bound.setdefault(identity, size)
+            if implied := dictated.get(axis) or dictated.get(axis - len(shape)) or _formula(shape[axis], bound):
+                bound.setdefault(identity, implied)
             elif identity not in bound:
                 if (axis == 0 and not re.search("seq|len|time", str(shape[axis]), re.I)) or identity == "batch":
                     bound[identity] = _BATCHES[self.batch][sample] or next(extents)
                 else:
                     bound[identity] = next(extents if _is_image(port) or self.scale else lengths)
-            shape[axis] = size or bound[identity]
+            shape[axis] = implied or bound[identity]
         return {name: tuple(size for size in shape if isinstance(size, int)) for name, shape in shapes.items()}
 
     def _identity(self, port: Port, axis: int) -> object:

@@ -22,8 +22,28 @@ from onnxfix._graph.tensor import Tensor
 _NOISE_MARGIN = 4
 # Operators at which the smallest change of an input can change the result outright.
 _STEPS = frozenset(
-    "ArgMax ArgMin Cast Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Hardmax Less LessOrEqual "
-    "NonMaxSuppression NonZero QuantizeLinear Round Sign ThresholdedRelu TopK Unique".split()
+    [
+        "ArgMax",
+        "ArgMin",
+        "Cast",
+        "Ceil",
+        "DynamicQuantizeLinear",
+        "Equal",
+        "Floor",
+        "Greater",
+        "GreaterOrEqual",
+        "Hardmax",
+        "Less",
+        "LessOrEqual",
+        "NonMaxSuppression",
+        "NonZero",
+        "QuantizeLinear",
+        "Round",
+        "Sign",
+        "ThresholdedRelu",
+        "TopK",
+        "Unique",
+    ]
 )
 
 

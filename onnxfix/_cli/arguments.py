@@ -30,7 +30,8 @@ FLAGS = (
     Flag(
         "target",
         _GOAL,
-        "tensorrt[:RELEASE], tensorrt:rtx, jetpack:RELEASE, onnxruntime[:RELEASE], tvm, generic (the default), or a target file",
+        "tensorrt[:RELEASE], tensorrt:rtx, jetpack:RELEASE, onnxruntime[:RELEASE], tvm, "
+        "generic (the default), or a target file",
         "T",
     ),
     Flag("opset", _GOAL, "write exactly this opset; otherwise it changes only if the target needs that", "N", int),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import signal
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     if argv is None:
+        # The graph has no cycles to collect, and looking for them gets slower as it grows.
+        gc.set_threshold(200_000, 50, 100)
         # Unwinding removes a half-written file, which dying at once would leave behind.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -83,7 +83,9 @@ def save(
     )
     with _staging(path) as folder:
         staged = folder / path.name
-        weights = _write_external(model, staged, path) if external else _write_single(model, staged)
+        weights = _write_external(model, staged, path) if external else None
+        if not external:
+            _write_single(model, staged)
         if accept:
             accept(staged)
         replaced = _own_weights(path) - set(protected)

@@ -15,7 +15,7 @@ def body_for(function: FunctionProto, call: Node, defaults: Mapping[str, Attribu
     """Each node of the result has the opset that the function imports."""
     given = {attribute.name: attribute for attribute in (*function.attribute_proto, *write_node(call).attribute)}
     proto = GraphProto(name=function.name, node=function.node)
-    _bind_attributes(proto.node, {**(defaults or {}), **given})  # type: ignore[arg-type]
+    _bind_attributes(proto.node, {**(defaults or {}), **given})
     for name in function.input:
         proto.input.add(name=name)
     for name in function.output:
@@ -34,4 +34,4 @@ def _bind_attributes(nodes: MutableSequence[NodeProto], given: Mapping[str, Attr
             elif attribute.ref_attr_name:
                 del node.attribute[index]
             elif attribute.HasField("g"):
-                _bind_attributes(attribute.g.node, given)  # type: ignore[arg-type]
+                _bind_attributes(attribute.g.node, given)

@@ -22,8 +22,15 @@ from onnxfix._graph.writing import write_node
 SMALL_ELEMENTS = 1024
 # Operators of other domains whose first result has the type and shape of their first input.
 _LIKE_FIRST_INPUT = frozenset(
-    "BiasGelu FastGelu Gelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization "
-    "SimplifiedLayerNormalization".split()
+    [
+        "BiasGelu",
+        "FastGelu",
+        "Gelu",
+        "QuickGelu",
+        "SkipLayerNormalization",
+        "SkipSimplifiedLayerNormalization",
+        "SimplifiedLayerNormalization",
+    ]
 )
 _CACHE_ENTRIES = 50_000
 _cache: dict[Hashable, tuple[Fact, ...] | str] = {}

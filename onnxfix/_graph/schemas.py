@@ -116,7 +116,7 @@ def find(op: str, opset: int, domain: str = "") -> Schema | None:
 def _find(op: str, opset: int, domain: str) -> Schema | None:
     if not defs.has(op, opset, domain):
         return None
-    native = defs.get_schema(op, opset, domain)
+    native: Any = defs.get_schema(op, opset, domain)
     if native.deprecated and op != "GroupNormalization":  # Withdrawn, yet exporters wrote it at opsets 18 to 20.
         return None
     if native.since_version != opset:

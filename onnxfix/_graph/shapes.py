@@ -41,7 +41,7 @@ def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
         return a if a == b or isinstance(a, int) else b if isinstance(b, int) else None
 
     rank = max(len(first), len(second))
-    return tuple(map(merge, *([1] * (rank - len(shape)) + list(shape) for shape in (first, second))))
+    return tuple(map(merge, *((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second))))
 
 
 def _expand(node: Operands) -> Shape | None:

@@ -112,7 +112,10 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Transpose": lambda node, data: data.transpose(node.get("perm")),
 }
 _KNOWN = _MOVES | {
-    **{op: _plain(getattr(np, op.lower())) for op in "Abs Add Ceil Equal Floor Greater Less Sign Sqrt Where".split()},
+    **{
+        op: _plain(getattr(np, op.lower()))
+        for op in ["Abs", "Add", "Ceil", "Equal", "Floor", "Greater", "Less", "Sign", "Sqrt", "Where"]
+    },
     **{op: _plain(getattr(np, f"logical_{op.lower()}")) for op in ("And", "Not", "Or", "Xor")},
     "Cast": _cast,
     "ConstantOfShape": _fill,

@@ -97,7 +97,7 @@ def _fill_node(proto: NodeProto, node: Node, store: Store) -> None:
         if isinstance(value, Graph):
             _fill_graph(proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, value, store)
         elif value == () and (schema := schemas.of(node)):
-            proto.attribute.add(name=name, type=schema.attribute_types[name])  # type: ignore[arg-type]
+            proto.attribute.add(name=name, type=schema.attribute_types[name])
         else:
             _fill_attribute(proto, name, value)
 

@@ -35,7 +35,8 @@ def _verdict(report: Report) -> str:
         style, title = "passed", "Done, and checked"
     lines = [verdict_text(report), report["error"] if report["status"] == "failed" else None]
     lines.append(report["confirmation"] and f"{report['confirmation']['text']}.")
-    return f'<div class="verdict {style}"><strong>{title}</strong>{"".join(f"<p>{_text(line)}</p>" for line in lines if line)}</div>'
+    paragraphs = "".join(f"<p>{_text(line)}</p>" for line in lines if line)
+    return f'<div class="verdict {style}"><strong>{title}</strong>{paragraphs}</div>'
 
 
 def _blockers(report: Report) -> str:

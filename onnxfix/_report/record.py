@@ -117,9 +117,8 @@ class Record:
     def _entries(self, step: Step) -> list[dict[str, Any]]:
         entries = []
         is_checked = bool(step.verdicts)
-        regions = (
-            step.regions if is_checked or not self.options.report else Diff(step.before, step.outcome.model).regions
-        )
+        needs_examples = self.options.report and not is_checked and not step.outcome.renamed
+        regions = Diff(step.before, step.outcome.model).regions if needs_examples else step.regions
         for name, summary in (step.outcome.parts or {step.selected.step.name: step.outcome.summary}).items():
             indices = [index for index, region in enumerate(regions) if step.part_of(region) == name]
             verdict = (
@@ -128,7 +127,7 @@ class Record:
                 else self._by_whole_model()
             )
             example = min((regions[index] for index in indices), key=lambda region: not region.new, default=None)
-            entries += [_entry(name, summary, verdict, example and _example(example, step))] * bool(summary)
+            entries += [_entry(name, summary, verdict, _example(example, step) if example else None)] * bool(summary)
         return entries
 
 

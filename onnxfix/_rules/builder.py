@@ -27,6 +27,13 @@ Outputs = Sequence[Value | None]
 _FOLDED_ELEMENTS = 1 << 16
 
 
+class Results(list[Value | None]):
+    @property
+    def first(self) -> Value:
+        assert self[0]
+        return self[0]
+
+
 @dataclass
 class Workspace:
     """What all the builders of one pass share."""
@@ -77,7 +84,7 @@ class Builder:
 
     def producer(self, value: Value) -> Operands | None:
         node = self._space.producers.get(value.name)
-        return node and Operands(node, self.facts)
+        return Operands(node, self.facts) if node else None
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
@@ -104,17 +111,17 @@ class Builder:
         self.stepped.add(results[0].name)
         return results
 
-    def same(self, **changes: Any) -> Any:
+    def same(self, **changes: Any) -> Results:
         """This node again, with some operands changed, or removed by None. `x` is the first input."""
         return self.rebound(max(self.node.opset, schemas.DIALECT), changes)
 
-    def older(self, **changes: Any) -> Any:
+    def older(self, **changes: Any) -> Results:
         """Like `same`, in the form of the operator's previous version."""
         assert self.operands.schema
         return self.rebound(self.operands.schema.version - 1, changes, stepped=True)
 
-    def rebound(self, opset: int, changes: dict[str, Any], stepped: bool = False) -> Value | Outputs:
-        """Move every operand to where that opset keeps it. A node with several outputs gives a list."""
+    def rebound(self, opset: int, changes: dict[str, Any], stepped: bool = False) -> Results:
+        """Move every operand to where that opset keeps it."""
         node, source, schema = self.node, self.operands.schema, schemas.find(self.node.op, opset)
         assert source
         if schema is None:
@@ -140,7 +147,7 @@ class Builder:
         results = self._emit(opset, node.op, wanted, inputs, operands)
         if stepped and self.nodes and self.nodes[-1].op == node.op:
             self.stepped.add(self.nodes[-1].result)
-        return results[0] if len(node.outputs) == 1 and results[0] else results
+        return Results(results)
 
     def inline(self, body: Graph, arguments: Sequence[Value | None]) -> list[Value]:
         """Emit a copy of a subgraph or function body."""

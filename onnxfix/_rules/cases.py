@@ -42,7 +42,7 @@ def const(value: Any, dtype: str = "float32") -> Array:
 
 
 def weights(*shape: int, dtype: str = "float32") -> Array:
-    return np.sin(np.arange(1, np.prod(shape) + 1) * 1.7).reshape(shape).astype(dtype)
+    return const(np.sin(np.arange(1, np.prod(shape) + 1) * 1.7).reshape(shape), dtype)
 
 
 class Case:

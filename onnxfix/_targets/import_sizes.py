@@ -67,9 +67,9 @@ def size_faults(target: Target, model: Model) -> Iterator[Node]:
             is_known = all(name in raw or name in constant for name in node.inputs if name)
             if raw_inputs and is_known and _stays_raw(node, raw_inputs, facts):
                 raw.add(node.result)
-            elif any((node.op, i) not in _READ_RAW_SIZES or facts[node.inputs[i]].rank == 0 for i in raw_inputs):
-                yield node
-            elif any(name not in raw and name not in constant for name in _size_inputs(node)):
+            elif any((node.op, i) not in _READ_RAW_SIZES or facts[node.inputs[i]].rank == 0 for i in raw_inputs) or any(
+                name not in raw and name not in constant for name in _size_inputs(node)
+            ):
                 yield node
             elif node.op == "Shape" or (is_known and is_raw_source(node, facts)):
                 raw.add(node.result)

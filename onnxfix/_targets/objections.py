@@ -163,6 +163,12 @@ def needed_ir_version(model: Model) -> int:
     return max([3, *for_types, 8 * bool(model.header.functions)])
 
 
+def shared_placeholders(model: Model) -> set[str]:
+    """Names such as "?", which an exporter put on several input sizes to mean "unknown"."""
+    names = [size for port in model.graph.inputs for size in port.fact.shape or () if isinstance(size, str)]
+    return {name for name in names if name.lower() in ("?", "-1", "none", "unk") and names.count(name) > 1}
+
+
 def model_problems(target: Target, model: Model) -> Iterator[Problem]:
     """The objections that are not about one node."""
     graph, facts, title = model.graph, facts_of(model), target.title
@@ -179,6 +185,8 @@ def model_problems(target: Target, model: Model) -> Iterator[Problem]:
         dtype = facts[node.result].dtype
         if node.kind == "Cast" and dtype in target.boundary_types and node.result not in graph.output_names:
             yield Problem.at(node, _boundary_only(target, dtype))
+    if target.family == "tensorrt" and (placeholders := shared_placeholders(model)):
+        yield Problem("file", "", f"{title} takes all dynamic sizes that are called {min(placeholders)!r} for equal")
     if target.folds_at_import:
         for node in dict.fromkeys(size_faults(target, model)):
             yield Problem.at(node, f"{title} cannot work out a size here while it imports the model")

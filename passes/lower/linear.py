@@ -39,7 +39,7 @@ def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
     """Add a computed bias afterwards."""
     applies(b and not b.fact.stored)
     assert b
-    y: Value = g.same(b=None)
+    y = g.same(b=None).first
     return y + along(g, b, 1, y.rank)
 
 

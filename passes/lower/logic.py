@@ -34,7 +34,7 @@ def is_nan(g: Builder, x: Value) -> Value:
 def is_inf(g: Builder, x: Value, detect_negative: int, detect_positive: int) -> Value:
     """Compare with the largest finite number."""
     x = x if x.dtype == dtypes.DOUBLE else x.cast(dtypes.FLOAT)
-    largest = np.finfo(dtypes.to_numpy(x.dtype)).max
+    largest = float(np.finfo(dtypes.to_numpy(x.dtype)).max)
     if detect_negative and detect_positive:
         return g.Abs(x) > largest
     return x < -largest if detect_negative else x > (largest if detect_positive else np.inf)

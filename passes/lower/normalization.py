@@ -77,7 +77,7 @@ def group_norm(g: Builder, x: Value, scale: Value, bias: Value, num_groups: int,
 
 @lower("InstanceNormalization", Case(F32(2, 3, 4, 4, low=-0.01, high=0.01), weights(3), weights(3)), ignores="*")
 def instance_norm_epsilon(g: Builder, x: Value, epsilon: float) -> Outputs:
-    """Scale the input up by a power of two and epsilon with it, for TensorRT 7.0 and older, which raise epsilon to 1e-4."""
+    """Scale the input up, and epsilon with it, for TensorRT 7.0 and older, which raise epsilon to 1e-4."""
     applies(1e-8 < epsilon < _OLD_TENSORRT_EPSILON and x.dtype == dtypes.FLOAT)
     factor = 2 ** math.ceil(math.log(_OLD_TENSORRT_EPSILON / epsilon, 4))
     # Old parsers want both operands of one rank.

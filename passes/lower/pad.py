@@ -122,8 +122,7 @@ def pad_every_axis(g: Builder, x: Value, pads: Value, axes: list[int] | None) ->
     applies(axes is not None)
     amounts = _amounts(g, x, pads, axes)
     whole = [amounts.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(x.rank)]
-    result: Value = g.same(pads=vector(g, *whole), axes=None)
-    return result
+    return g.same(pads=vector(g, *whole), axes=None).first
 
 
 @lower("Pad", Case(F32(4, 5), [-1, 2, 0, -2], const(3)), ignores="*")
@@ -132,8 +131,7 @@ def pad_crop_first(g: Builder, x: Value, pads: list[int], axes: list[int] | None
     applies(min(pads) < 0)
     for axis, amounts in _amounts(g, x, g.const(pads), axes).items():
         x = _cropped(g, x, axis, *amounts)[0]
-    result: Value = g.same(x=x, pads=np.maximum(pads, 0)) if max(pads) > 0 else x
-    return result
+    return g.same(x=x, pads=np.maximum(pads, 0)).first if max(pads) > 0 else x
 
 
 @lower("Pad", Case(F32(2, 3, 4), [1, 0, 2, 0, 1, -1], const(1.5)), Case(I32(2, 3), I64(4, low=0, high=2)))

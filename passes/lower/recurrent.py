@@ -30,7 +30,6 @@ def recurrent_time_first(
         name: transpose(g, value, swap) for name, value in (("initial_h", initial_h), ("initial_c", initial_c)) if value
     }
     results = g.same(x=transpose(g, x, swap), layout=None, **states)
-    results = [results] if isinstance(results, Value) else results
     return [value and transpose(g, value, swap if index else [2, 0, 1, 3]) for index, value in enumerate(results)]
 
 

@@ -26,11 +26,18 @@ def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty
     return g.op(step, x) if step else x
 
 
-@lower("ReduceMax ReduceMin ReduceLogSumExp", Case(F32(2, 0, 3), [1], static=True), ignores="*")
+@lower(
+    _ALL.replace("ReduceMean ", ""),
+    *(Case(F32(2, 0, 3), [1], op=op, static=True) for op in ("ReduceMax", "ReduceProd", "ReduceL2", "ReduceLogSum")),
+    ignores="*",
+)
 def reduce_empty(g: Builder, x: Value) -> Value:
-    """The extreme of no elements is a constant."""
+    """A reduction of no elements is a constant."""
+    op = g.node.op
     applies(0 in x.shape)
-    return filled(g, extreme(x.dtype, highest=g.node.op == "ReduceMin"), x.dtype, *g.result().sizes)
+    is_extreme = op in ("ReduceMax", "ReduceMin") or "Log" in op
+    value = extreme(x.dtype, highest=op == "ReduceMin") if is_extreme else int(op == "ReduceProd")
+    return filled(g, value, x.dtype, *g.result().sizes)
 
 
 @lower(
@@ -87,8 +94,15 @@ def top_k_plain(g: Builder, x: Value, largest: int, sorted: int) -> Outputs:
     def mirrored(value: Value) -> Value:
         return -value if x.dtype in dtypes.FLOATS else -1 - value  # The lowest integer has no negative.
 
-    values, indices = g.same(x=mirrored(x), largest=None, sorted=None)
-    return [mirrored(values), indices]
+    results = g.same(x=mirrored(x), largest=None, sorted=None)
+    return [mirrored(results.first), results[1]]
+
+
+@lower("CumSum", Case(F32(2, 5), const(1, "int64")), ignores="*")
+def cum_sum_int32_axis(g: Builder, axis: Value) -> Outputs:
+    """Give the axis as int32, the only type that onnxruntime 1.0 and 1.1 read."""
+    applies(axis.dtype == dtypes.INT64)
+    return g.same(axis=axis.cast(dtypes.INT32))
 
 
 @lower(

@@ -75,7 +75,7 @@ def resize_nearest_asymmetric(
         mode == "nearest" and not g.operands.given("axes") and g.operands.get("keep_aspect_ratio_policy") == "stretch"
     )
     applies("half_pixel" in coordinate_transformation_mode.split("pytorch_")[-1:] and nearest_mode.startswith("round"))
-    scales = g.operands.get("scales") or exact_scales(g, x).known
+    scales = g.operands.get("scales") or np.asarray(exact_scales(g, x).known)
     applies(all(scale == int(scale) for scale in scales))
     return g.same(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
@@ -125,7 +125,7 @@ def _axes(
         assert scales
         ratios = [entry(scales, index) for index in range(len(named))]
         news = [g.Floor(old * ratio) for old, ratio in zip(olds, ratios, strict=True)]
-    spans = [roi and (entry(roi, index), entry(roi, index + len(named))) for index in range(len(named))]
+    spans = [(entry(roi, index), entry(roi, index + len(named))) if roi else None for index in range(len(named))]
     return [_Axis(*members) for members in zip(named, olds, news, ratios, spans, strict=True)]
 
 

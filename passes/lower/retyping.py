@@ -12,13 +12,42 @@ NARROWING = "float64 is computed in float32 where the target lacks it: about 7 d
 
 # Their results can leave the range of an integer type.
 WRAPPING_OPS = frozenset(
-    "Abs Add Cast CastLike CumProd CumSum Einsum Gemm MatMul Mul Neg Pow PRelu ReduceL1 ReduceProd ReduceSum "
-    "ReduceSumSquare Sub".split()
+    [
+        "Abs",
+        "Add",
+        "Cast",
+        "CastLike",
+        "CumProd",
+        "CumSum",
+        "Einsum",
+        "Gemm",
+        "MatMul",
+        "Mul",
+        "Neg",
+        "Pow",
+        "PRelu",
+        "ReduceL1",
+        "ReduceProd",
+        "ReduceSum",
+        "ReduceSumSquare",
+        "Sub",
+    ]
 )
 _INTEGER_MEANING = WRAPPING_OPS | {"Div", "Mod", "ReduceMean", "ReduceL2", "Resize"}
 # The type is part of what these compute.
 _TYPED = frozenset(
-    "BitCast BitShift BitwiseNot Cast CastLike ConvInteger DequantizePacked MatMulInteger Pack Unpack".split()
+    [
+        "BitCast",
+        "BitShift",
+        "BitwiseNot",
+        "Cast",
+        "CastLike",
+        "ConvInteger",
+        "DequantizePacked",
+        "MatMulInteger",
+        "Pack",
+        "Unpack",
+    ]
 )
 _QUANTIZED = frozenset({"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"})
 
@@ -91,7 +120,7 @@ def _register(rank: int) -> None:
         results = _computed_in(g, _LOSSY.get(g.trouble, ()), rank)
         new = _LOSSY[g.trouble][rank]
         limit = "2^31" if new == INT32 else "2^24"
-        note = f"{dtypes.name(g.trouble)} {g.node.op} is computed in {dtypes.name(new)}, which is exact only below {limit}."
+        note = f"{dtypes.name(g.trouble)} {g.node.op} is computed in {dtypes.name(new)}, exact only below {limit}."
         g.warn(NARROWING if g.trouble == DOUBLE else note)
         return results
 

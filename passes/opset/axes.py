@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxfix._graph import dtypes
 from onnxfix._rules import BOOL, F32, I64, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
 
-from ..idioms import END, dim, from_front, take, vector
+from ..idioms import END, dim, from_front, scalar, take, vector
 
 _REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 
@@ -45,10 +46,13 @@ def indices_from_front(g: Builder, x: Value, indices: Value, axis: int) -> Outpu
     return g.older(indices=from_front(g, indices, dim(g, x, axis)), axis=x.axis(axis))
 
 
-@downgrade("OneHot-11", Case(I64(2, 3, low=-4, high=3), 4, const([0, 2]), axis=-2))
+@downgrade("OneHot-11", Case(I64(4, 5, low=-7, high=6), 4, const([0, 2]), axis=-2))
 def hot_indices_from_front(g: Builder, x: Value, depth: Value, axis: int) -> Outputs:
     """Before opset 11 a negative index is out of range, and only the last axis may be written as negative."""
-    return g.older(x=from_front(g, x, depth), axis=axis if axis >= -1 else axis + x.rank + 1)
+    count = scalar(g, depth).cast(dtypes.INT64)
+    indices = from_front(g, x.cast(dtypes.INT64), count)
+    # Runtimes count from the end at every opset, so what is still negative has to be out of range at the top.
+    return g.older(x=g.Where(indices < 0, count, indices), axis=axis if axis >= -1 else axis + x.rank + 1)
 
 
 @downgrade("ScatterElements-11", Case(F32(2, 5), [[-1], [2]], F32(2, 1), axis=-1))
@@ -104,7 +108,7 @@ def reduce_axes_to_attribute(g: Builder, axes: list[int] | None, noop_with_empty
 
 @downgrade("Shape-15", Case(F32(2, 3, 4), start=1), Case(F32(2, 3, 4), start=-3, end=-1))
 def shape_to_sliced_shape(g: Builder, start: int, end: int | None) -> Value:
-    whole: Value = g.older(start=None, end=None)
+    whole = g.older(start=None, end=None).first
     return whole if not start and end is None else take(g, whole, 0, start, END if end is None else end)
 
 

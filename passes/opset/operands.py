@@ -118,9 +118,9 @@ def reshape_without_allowzero(g: Builder, x: Value, shape: Value, allowzero: int
     if sizes and 0 in sizes:
         return filled(g, 0, x.dtype, shape)
     old = x.fact.shape or ()
-    if sizes is None or any(not isinstance(size, int) and old[i : i + 1] != (size,) for i, size in enumerate(sizes)):
-        if x.fact.static_shape is None or 0 in x.sizes:
-            g.warn("Reshape lost allowzero, which the opset lacks. That matters only for tensors without elements.")
+    may_be_zero = sizes is None or any(not isinstance(n, int) and old[i : i + 1] != (n,) for i, n in enumerate(sizes))
+    if may_be_zero and (x.fact.static_shape is None or 0 in x.sizes):
+        g.warn("Reshape lost allowzero, which the opset lacks. That matters only for tensors without elements.")
     return g.older(allowzero=None)
 
 
@@ -170,8 +170,7 @@ def quantize_type_by_zero_point(g: Builder, y_scale: Value, y_zero_point: Value 
 
 @downgrade("DequantizeLinear-23", Case(I8(2, 3), const(0.5), output_dtype=dtypes.FLOAT))
 def dequantize_to_the_scales_type(g: Builder, x_scale: Value, output_dtype: int) -> Value:
-    result: Value = g.older(output_dtype=None)
-    return result.cast(output_dtype or x_scale.dtype)
+    return g.older(output_dtype=None).first.cast(output_dtype or x_scale.dtype)
 
 
 _GROUPED = F32(2, 4, 3, 3)

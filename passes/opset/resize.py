@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from onnxfix._rules import F32, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
@@ -9,7 +11,7 @@ from onnxfix._rules import F32, Builder, Case, Outputs, Value, const, downgrade,
 from ..lower.resize import exact_scales
 
 _EMPTY = np.zeros(0, np.float32)
-_ASYMMETRIC = {"coordinate_transformation_mode": "asymmetric"}
+_ASYMMETRIC: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric"}
 
 
 @downgrade("Resize-19", Case(F32(1, 2, 4, 5), None, const([1, 1, 2, 2]), mode="linear"))

@@ -16,9 +16,8 @@ def _is_innermost(x: Value, axis: int) -> bool:
 @downgrade(_BOUNDARIES, Case(F32(2, 3, 4), axis=1), Case(F32(2, 3, 4)), Case(F32(2, 3, 4), axis=0, op="Hardmax"))
 def softmax_on_last_axis(g: Builder, x: Value, axis: int) -> Value:
     if _is_innermost(x, axis):
-        result: Value = g.older(axis=axis)
-        return result
-    return move_axis(g, g.older(x=move_axis(g, x, axis, -1), axis=-1), -1, axis)
+        return g.older(axis=axis).first
+    return move_axis(g, g.older(x=move_axis(g, x, axis, -1), axis=-1).first, -1, axis)
 
 
 @upgrade(_BOUNDARIES, Case(F32(2, 3, 4)), Case(F32(2, 3, 4), axis=2), Case(F32(2, 3, 4), axis=0, op="LogSoftmax"))

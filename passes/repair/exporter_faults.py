@@ -25,7 +25,7 @@ def _with_whole_resize_sizes(model: Model, found: list[str]) -> Model:
     facts, names, fixed = facts_of(model), Namer.for_tensors(model.graph), []
 
     def fix(graph: Graph) -> Graph:
-        nodes, constants = [], {}
+        nodes, constants = [], dict[str, Tensor]()
         for node in graph.nodes:
             operands = Operands(node, facts)
             sizes = listed(operands, "sizes") if node.kind == "Resize" and model.opset == 11 else None

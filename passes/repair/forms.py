@@ -26,6 +26,7 @@ _ELEMENT_KINDS: dict[int, type] = {
     **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), float),
     **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), str),
 }
+_OBJECT_KINDS: dict[int, type] = {AttributeProto.GRAPH: Graph, AttributeProto.TENSOR: Tensor}
 _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS)
 
 
@@ -90,9 +91,7 @@ def _with_type(node: Node, name: str, value: Any, kind: int) -> Any:
     element, is_list = _ELEMENT_KINDS.get(kind), kind in _LISTS
     if isinstance(value, AttributeProto) and (value.type == kind or (is_list and value.type in _LISTS)):
         return value if value.type == kind else ()
-    if element is None and isinstance(
-        value, {AttributeProto.GRAPH: Graph, AttributeProto.TENSOR: Tensor}.get(kind, ())
-    ):
+    if element is None and type(value) is _OBJECT_KINDS.get(kind):
         return value
     if element is None and kind == AttributeProto.TENSOR and type(value) in (int, float):
         return Tensor(np.array([value], np.int64 if type(value) is int else np.float32))
@@ -109,7 +108,7 @@ def _with_type(node: Node, name: str, value: Any, kind: int) -> Any:
         converted = tuple(element(item) for item in items)
         (single,) = (converted,) if is_list else converted
     except (TypeError, ValueError, OverflowError):
-        wanted = AttributeProto.AttributeType.Name(kind).lower()  # type: ignore[arg-type]
+        wanted = AttributeProto.AttributeType.Name(kind).lower()
         raise InputError(f"{what} must have the type {wanted}. Correct this where the model is made.") from None
     return single
 

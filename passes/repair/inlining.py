@@ -11,6 +11,7 @@ from onnxfix._graph.edits import Namer, instantiate, map_nodes, rename, without_
 from onnxfix._graph.functions import body_for
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.reading import copy_without, standard_domain
+from onnxfix._graph.tensor import Tensor
 from onnxfix._limits import INLINED_NODES, SUBGRAPH_DEPTH
 from onnxfix._targets.objections import is_allowed
 
@@ -44,7 +45,7 @@ class _Inliner:
 
     def graph(self, graph: Graph, depth: int) -> Graph:
         nodes: list[Node] = []
-        constants = {}
+        constants: dict[str, Tensor] = {}
         for node in graph.nodes:
             function = self._functions.get((node.domain, node.op, node.notes.overload if node.notes else ""))
             if function is None or is_allowed(node, self._kept):

@@ -104,7 +104,8 @@ class _Fixer:
             ]
             if fractions or node.op == "Div":
                 raise ambiguous(
-                    f"{node.op} {node.label!r} mixes {dtypes.name(wide)} and {dtypes.name(stated)}, and is declared {dtypes.name(stated)}",
+                    f"{node.op} {node.label!r} mixes {dtypes.name(wide)} and {dtypes.name(stated)}, "
+                    f"and is declared {dtypes.name(stated)}",
                     f"it computes in {dtypes.name(wide)}",
                     f"its operands are first cut to {dtypes.name(stated)}",
                 )
@@ -183,10 +184,10 @@ class _Edit:
         """With `keep_declared`, a graph output that a repair gave another float type is cast back."""
         self._facts.add(node, self.declared)
         now, stated = self._facts[node.result].dtype, self.stated(node.result)
-        if keep_declared and node.result in self._outputs and now != stated and stated and not node.bodies:
-            if stated in dtypes.FLOATS or (stated in dtypes.INTEGERS and now in dtypes.INTEGERS):
-                node = self.cast_result(node, stated)
-                self._facts.add(node)
+        is_castable = stated in dtypes.FLOATS or (stated in dtypes.INTEGERS and now in dtypes.INTEGERS)
+        if keep_declared and node.result in self._outputs and now != stated and is_castable and not node.bodies:
+            node = self.cast_result(node, stated)
+            self._facts.add(node)
         if node.kind == "Cast":
             self._casts[node.result] = len(self.nodes)
         self.nodes.append(node)
