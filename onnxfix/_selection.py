@@ -12,7 +12,7 @@ from onnxfix._rules.registry import rules
 from onnxfix._user_pass import as_pass
 
 DEFAULT = "default"
-# The pass that serves "lower", "opset" and every rule.
+# The pass that serves "lower", "opset", "element-types" and every rule.
 LEGALIZE = "lower"
 
 
@@ -45,7 +45,7 @@ def select(options: Options) -> list[Selected]:
 def _steps(items: list[object], options: Options) -> Iterator[Selected]:
     pipeline: tuple[Pass, ...] = built_in().PIPELINE
     by_name = {step.name: step for step in pipeline}
-    together = [item for item in items if item in (LEGALIZE, "opset") or item in rules().names]
+    together = [item for item in items if item in (LEGALIZE, "opset", "element-types") or item in rules().names]
     for item in items:
         if callable(item):
             yield Selected(as_pass(item), is_users=True)

@@ -27,7 +27,7 @@ def survey(source: Source, options: Options) -> dict[str, Any]:
     try:
         found = _problems(Job(source, options))
     except UnsupportedError as error:
-        found = [(Problem("file", "", str(error)), False)]
+        found = [(Problem.of_file("invalid file", str(error)), False)]
     verdict = (
         AS_IT_IS if not found else AFTER_REPAIR if all(is_repairable for _, is_repairable in found) else NOT_AT_ALL
     )
@@ -50,10 +50,10 @@ def overview(source: Source, options: Options) -> dict[str, Any]:
 
 def _problems(job: Job) -> list[tuple[Problem, bool]]:
     model, options = job.repaired, job.options
-    found = [Problem("file", "", f"it is invalid as saved (the repair: {text})") for text in job.repairs]
+    found = [Problem.of_file("faulty file", f"it is faulty as saved (the repair: {text})") for text in job.repairs]
     found += problems(job.target, replace(model, ir_version=job.loaded.ir_version), options.allow_op)
     if options.opset not in (None, model.opset):
-        found.append(Problem("file", "", f"the opset is {model.opset}, not {options.opset}"))
+        found.append(Problem.of_file("opset", f"the opset is {model.opset}, not {options.opset}"))
     blockers = job.advised(job.dry_run()[1])
 
     def identity(problem: Problem) -> str:

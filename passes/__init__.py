@@ -34,5 +34,6 @@ PIPELINE = (
 PASS_NAMES = {
     "repair": repair.__doc__,
     **{step.name: step.run.__doc__ for step in PIPELINE},
+    "element-types": "Carry a type that the target lacks, such as uint8, in a wider one. It runs together with lower.",
     "opset": "Convert to the opset that --opset or the target asks for. It runs together with lower.",
 }

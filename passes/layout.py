@@ -49,19 +49,21 @@ def lay_out(model: Model, context: Context) -> Outcome | None:
     external = model.external_data and (target.external_data or exceeds_one_file(model))
     if external != model.external_data:
         done.append("moved the weights into the model file")
-    if narrowed := sorted(
-        {dtypes.name(p.fact.dtype) for p in (*graph.inputs, *graph.outputs) if p.fact.dtype in target.narrowed_types}
-    ):
-        warnings.append(f"{target.title} binds and computes {' and '.join(narrowed)} tensors with 32 bits.")
-    elif dtypes.DOUBLE in target.narrowed_types and any(
-        fact.dtype == dtypes.DOUBLE for fact in facts_of(model).values()
-    ):
-        warnings.append(f"{target.title} computes float64 tensors in float32.")
+    warnings += _narrowing_warnings(model, context)
     used, was_used = ({node.domain for node in each.graph.all_nodes()} for each in (model, original))
     domains = {d: v for d, v in model.domains.items() if d in used or d not in was_used or model.header.functions}
     graph = confirmed_hints(model)
     changes = {"ir_version": ir_version, "listed_weights": listed, "external_data": external, "domains": domains}
     return Outcome(replace(model, graph=graph, **changes), "; ".join(done), tuple(warnings))  # type: ignore[arg-type]
+
+
+def _narrowing_warnings(model: Model, context: Context) -> Iterator[str]:
+    target, ports = context.target, (*model.graph.inputs, *model.graph.outputs)
+    if dtypes.INT64 in target.narrowed_types and any(port.fact.dtype == dtypes.INT64 for port in ports):
+        who = "TensorRT before 10" if target.name == "tensorrt" else target.title
+        yield f"{who} binds and computes int64 inputs and outputs as int32."
+    if dtypes.DOUBLE in target.narrowed_types and any(fact.dtype == dtypes.DOUBLE for fact in facts_of(model).values()):
+        yield f"{target.title} binds and computes float64 tensors with 32 bits."
 
 
 def _unnamed(ports: tuple[Port, ...], names: set[str]) -> tuple[Port, ...]:
@@ -105,7 +107,7 @@ def _passthrough_renames(model: Model, context: Context) -> dict[str, str]:
 
 
 def _with_computed_outputs(model: Model, context: Context, renamed: dict[str, str]) -> Graph:
-    """Parsers expect a node behind each result of a subgraph, and some expect one behind each output."""
+    """Parsers expect a node of its own behind each result of a subgraph, and some expect one behind each output."""
     namer = Namer.for_tensors(model.graph)
     shields_constants = not context.target.constant_outputs and not context.target.implicit_batch
 
@@ -118,7 +120,7 @@ def _with_computed_outputs(model: Model, context: Context, renamed: dict[str, st
                 source = namer.fresh(f"{port.name}_value")
                 constants[source] = constants.pop(port.name)
                 nodes.insert(0, Node("Identity", (source,), (result,), {}, model.opset))
-            elif port.name in renamed if is_main else port.name not in own:
+            elif port.name in renamed if is_main else port.name not in own or port.name in graph.output_names[:index]:
                 result = renamed[port.name] if is_main else namer.fresh(f"{port.name}_out")
                 nodes.append(Node("Identity", (source,), (result,), {}, model.opset))
                 outputs[index] = replace(port, name=result)

@@ -30,7 +30,7 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
         None if lowers or converts else named,
         context.undone,
     )
-    carried = with_carrier_types(model, context) if lowers else None
+    carried = with_carrier_types(model, context) if lowers or ELEMENT_TYPES in named else None
     start = carried.model if carried else model
     best = _best_opset(start, goal, context) if converts else legalize(start, goal)
     if not best.uniform and options.allow_partial:

@@ -1,6 +1,7 @@
 """The numeric check: wrong passes are caught and named, right ones go through, and made-up inputs suit the model."""
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 import pytest
 from helpers import EXPORTS, assert_same, entry, names, normal, ops, parse
@@ -303,3 +304,25 @@ def test_the_saved_file_is_what_gets_checked(cli, monkeypatch, tmp_path):
 )
 def test_the_comparison(want, got, same):
     assert Tolerance().compare(want, got).exceeded != same
+
+
+def chaotic(path):
+    """Each layer multiplies a rounding error by about 30."""
+    layers = "".join(f"m{i} = Mul(t{i}, gain)\n t{i + 1} = Sin(m{i})\n" for i in range(3))
+    text = f"g (float[80,80] x) => (float[80,80] t3) {{ h = Mul(x, w)\n t0 = Mish(h)\n {layers} }}"
+    onnx.save(parse(text, 18, gain=30.0, w=normal(80, 80)), path)
+
+
+def test_an_unstable_model_is_compared_part_by_part(cli, tmp_path, monkeypatch):
+    from onnxfix._files import save
+
+    def slightly_larger(graph):
+        node = find(graph, "Mish")
+        (node.inputs[0],) = graph.layer(
+            op="Mul", inputs=[node.inputs[0], np.array(1 + 1e-5, np.float32)], outputs=["up"]
+        )
+
+    chaotic(tmp_path / "in.onnx")
+    assert "part by part" in apply_passes(tmp_path / "in.onnx", passes=[slightly_larger]).report["check"]["reason"]
+    monkeypatch.setattr(save, "_chunks", lambda raw: [raw if isinstance(raw, bytes) else bytes(raw.length)])
+    assert cli("in.onnx", "out.onnx")[0] == 3

@@ -54,7 +54,7 @@ def test_scan_is_unrolled_or_gets_the_flag_that_allows_it():
 def test_an_if_with_a_known_condition_goes_even_without_folding():
     text = """g (float[2] x) => (float[2] y) {
         y = If(yes) <then_branch = t () => (float[2] a) { a = Neg(x) }, else_branch = e () => (float[2] b) { b = Abs(x) }> }"""
-    result = apply_passes(parse(text, 25, 13, yes=True), "tensorrt:7.0", skip="fold")
+    result = apply_passes(parse(text, 25, 13, yes=True), passes=["if-with-known-condition"])
     assert ops(result.model) == ["Neg"]
     assert entry(result, "if-with-known-condition")["check"]["verdict"] == "passed"
 

@@ -166,7 +166,7 @@ def test_check_without_a_target_prints_a_table(cli):
 
 def test_check_reports_an_invalid_file_and_passes_its_repair(cli):
     code, said = cli("check", EXPORTS / "encoder_opset11.onnx", "--target", "onnxruntime")
-    assert (code, "invalid as saved" in said) == (1, True)
+    assert (code, "faulty as saved" in said) == (1, True)
     cli(EXPORTS / "encoder_opset11.onnx", "out.onnx", "--target", "onnxruntime")
     assert cli("check", "out.onnx", "--target", "onnxruntime")[0] == 0
 
@@ -217,3 +217,15 @@ def test_mistakes_in_a_target_file(text, message, tmp_path):
 def test_a_placeholder_name_does_not_tie_sizes_together_in_tensorrt():
     model = parse('g (float["?","?",n] x) => (float["?","?",n] y) { y = Relu(x) }')
     assert apply_passes(model, "tensorrt").report["after"]["inputs"][0]["shape"] == [None, None, "n"]
+
+
+def test_an_unknown_operator_in_the_standard_domain_is_not_valid_onnx():
+    with pytest.raises(UnsupportedError, match="--allow-op Rellu"):
+        apply_passes(parse(RELU.replace("Relu", "Rellu")))
+
+
+def test_a_large_int64_constant_is_refused_where_it_would_be_clamped():
+    model = parse("g (int64[2] x) => (int64[2] y) { y = Mul(x, k) }", k=2**40)
+    with pytest.raises(UnsupportedError, match="clamps int64"):
+        apply_passes(model, "tensorrt:8.6")
+    assert ops(apply_passes(model, "tensorrt:10.3").model) == ["Mul"]

@@ -11,7 +11,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from measuring import CACHE, Run, hardware, measure, print_head, print_row, program
 
-RUNS = 5
+RUNS = 3
 UNCHECKED = ("onnxslim", "polygraphy")
 
 

@@ -36,13 +36,14 @@ def program(name: str) -> str:
 
 def _kilobytes(process: psutil.Process) -> tuple[int, int]:
     """Resident and anonymous memory. Pages that a forked child shares with its parent count twice."""
-    resident = private = 0
+    resident = private = highest = 0
     with contextlib.suppress(psutil.Error, OSError):
         for member in (process, *process.children(recursive=True)):
             fields = dict(line.split(":", 1) for line in Path(f"/proc/{member.pid}/status").read_text().splitlines())
             resident += int(fields.get("VmRSS", "0 kB").split()[0])
+            highest = max(highest, int(fields.get("VmHWM", "0 kB").split()[0]))
             private += int(fields.get("RssAnon", "0 kB").split()[0])
-    return resident, private
+    return max(resident, highest), private
 
 
 def measure(command: Sequence[object]) -> Run:
@@ -55,7 +56,7 @@ def measure(command: Sequence[object]) -> Run:
             time.sleep(0.02)
         seconds, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(ended[1])
         log.seek(0)
-        return Run(child.returncode, log.read(), seconds, max(peak, ended[2].ru_maxrss) / 1024, private / 1024)
+        return Run(child.returncode, log.read(), seconds, peak / 1024, private / 1024)
 
 
 def hardware() -> str:

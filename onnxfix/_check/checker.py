@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from onnxfix._check.tolerance import Tolerance, worst
 from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._check.whole import Pair, computed_types, with_outputs
 from onnxfix._errors import InputError, VerificationError
+from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.ir import Model
 
 _T = TypeVar("_T")
@@ -76,7 +78,15 @@ class Checker:
         baseline = self.baseline
         if baseline.obstacle:
             return unchecked(baseline.obstacle)
-        pair = Pair(self.original, result, renamed, tolerance.after(computed_types(self.original)), self._seconds)
+
+        @functools.cache
+        def parts_agree() -> bool:
+            original = self.original.with_graph(rename_clear(self.original.graph, renamed)[0])
+            (verdicts,) = self._check_regions([Change(Diff(original, result), tolerance, renamed)])[1]
+            return all(verdict.state != FAILED for verdict in verdicts)
+
+        overall = tolerance.after(computed_types(self.original))
+        pair = Pair(self.original, result, renamed, overall, self._seconds, parts_agree)
         verdict = guarded(lambda: pair.check(baseline.samples, dropped), "the result")
         return replace(verdict, evaluators=verdict.evaluators | {baseline.evaluator})
 

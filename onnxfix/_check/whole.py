@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,6 +73,8 @@ class Pair:
     renamed: Mapping[str, str]
     tolerance: Tolerance
     seconds: float | None
+    # Whether every part in which the two differ agrees when it is given the first model's own values.
+    parts_agree: Callable[[], bool] = lambda: False
 
     def translated(self, feed: Feed) -> Feed:
         return {self.renamed.get(name, name): value for name, value in feed.items()}
@@ -138,8 +140,12 @@ class Pair:
         if partings and all(self._is_tie(parting.node) for parting in partings):
             node = partings[0].node
             return f"the models agree up to {node.op} {node.label!r}, where rounding tips a near tie"
-        if not self.tolerance.is_explicit and self._is_noise(sample, wrong):
+        wobble = {} if self.tolerance.is_explicit else self._wobble(sample, wrong)
+        if wobble and all(wrong[name].error <= _NOISE_MARGIN * size for name, size in wobble.items()):
             return "rounding alone moves the original's outputs as far as they differ"
+        # Where the original cannot meet the tolerance against itself, its outputs can settle nothing.
+        if wobble and all(size > wrong[name].tolerance for name, size in wobble.items()) and self.parts_agree():
+            return "rounding alone moves the original's outputs past the tolerance; part by part, the models agree"
         return ""
 
     def _is_tie(self, node: Node) -> bool:
@@ -155,7 +161,8 @@ class Pair:
                 return False
         return ours[node.inputs[0]].dtype in dtypes.FLOATS and node.inputs[0] not in self.first.graph.input_names
 
-    def _is_noise(self, sample: Sample, wrong: Mapping[str, Difference]) -> bool:
+    def _wobble(self, sample: Sample, wrong: Mapping[str, Difference]) -> dict[str, float]:
+        """How far each of these outputs of the original moves when its inputs move by one unit in the last place."""
         rng, wobble = np.random.default_rng(1), dict.fromkeys(wrong, 0.0)
 
         # A model that reads only token ids has no float input to move, so its biases and gains move too.
@@ -170,10 +177,10 @@ class Pair:
                 evaluator = Evaluator(self.first.with_graph(map_graphs(self.first.graph, shaken)), self.seconds)
                 moved = evaluator.run({n: nudged(v, rng) if np.size(v) > 8 else v for n, v in sample.feed.items()})
             except RunFailed:
-                return False
+                break
             for name, want, got in zip(self.first.graph.output_names, sample.results, moved, strict=True):
                 if name in wobble:
                     wobble[name] = max(wobble[name], self.tolerance.compare(want, got).error)
             if all(wrong[name].error <= _NOISE_MARGIN * size for name, size in wobble.items()):
-                return True
-        return False
+                break
+        return wobble

@@ -86,11 +86,11 @@ def _overview(path: str, options: Options) -> tuple[dict[str, Any], str, int]:
     rows = [("target", "takes the model", "because of")]
     for each in report["targets"]:
         deciding = [p for p in each["problems"] if each["verdict"] != NOT_AT_ALL or not p["repairable"]]
-        causes = list(dict.fromkeys(p["operator"] or p["why"].split(",")[0].split(" (")[0][:40] for p in deciding))
+        causes = list(dict.fromkeys(p["topic"] for p in deciding))
         rows.append((each["target"]["name"], each["verdict"], ", ".join(causes[:4]) + ", ..." * (len(causes) > 4)))
     footer = printable(f"For the details: onnxfix check {shlex.quote(path)} --target TARGET")
-    is_invalid = all(each["verdict"] != AS_IT_IS for each in report["targets"])
-    return report, "\n".join([*table(rows, ""), footer]), int(is_invalid)
+    none_takes_it = all(each["verdict"] != AS_IT_IS for each in report["targets"])
+    return report, "\n".join([*table(rows, ""), footer]), int(none_takes_it)
 
 
 def _compare(paths: list[str], options: Options) -> tuple[dict[str, Any], str, int]:

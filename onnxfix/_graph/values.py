@@ -111,7 +111,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Tile": lambda node, data, repeats: np.tile(data, repeats.astype(np.int64)),
     "Transpose": lambda node, data: data.transpose(node.get("perm")),
 }
-_KNOWN = _MOVES | {
+_KNOWN: dict[str, Callable[..., Any]] = _MOVES | {
     **{
         op: _plain(getattr(np, op.lower()))
         for op in ["Abs", "Add", "Ceil", "Equal", "Floor", "Greater", "Less", "Sign", "Sqrt", "Where"]
@@ -132,7 +132,7 @@ _KNOWN = _MOVES | {
     "Round": _plain(np.rint),
     "Sub": _plain(np.subtract),
 }
-_PARTLY_KNOWN = _MOVES | {
+_PARTLY_KNOWN: dict[str, Callable[..., Any]] = _MOVES | {
     "Add": _each(_on_integers(int.__add__), 2),
     "Cast": lambda node, data: data if node.get("to") != dtypes.BOOL and _fits_int32(data) else None,
     "Div": _each(symbols.quotient, 2),

@@ -107,7 +107,8 @@ def _interface(report: Report) -> str:
 
 def _examples(report: Report) -> str:
     def figure(entry: Report, side: str) -> str:
-        return f"<figure><figcaption>{side}</figcaption>{drawing(entry['example'][side], f'{side} ' + entry['name'])}</figure>"
+        picture = drawing(entry["example"][side], f"{side} {entry['name']}")
+        return f"<figure><figcaption>{side}</figcaption>{picture}</figure>"
 
     parts = [
         f'<h3>{_text(entry["name"])}</h3><div class="pair">{figure(entry, "before")}{figure(entry, "after")}</div>'

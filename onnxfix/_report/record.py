@@ -9,7 +9,7 @@ from typing import Any
 import onnxfix
 from onnxfix._check.confirm import Confirmation
 from onnxfix._check.regions import Diff, Region
-from onnxfix._check.verdict import PASSED, Verdict, combined, unchecked
+from onnxfix._check.verdict import FAILED, PASSED, Verdict, combined, unchecked
 from onnxfix._errors import OnnxFixError, UnsupportedError, brief
 from onnxfix._graph import dtypes
 from onnxfix._graph.inference import facts_of
@@ -103,7 +103,7 @@ class Record:
         return oldest
 
     def _repair_entries(self) -> list[dict[str, Any]]:
-        verdict = self.expected or unchecked("a model that is invalid as saved gives no baseline; see --expected")
+        verdict = self.expected or unchecked("the file as saved is no baseline for a repair; --expected can give one")
         entries = [_entry("repair", text, verdict) for text in self.repairs]
         if shapes := self.options.fix_shape:
             summary = ", ".join(f"{name} is now {list(shape)}" for name, shape in shapes.items())
@@ -112,7 +112,9 @@ class Record:
 
     def _by_whole_model(self) -> Verdict:
         """For a pass that changes no computation, the run of the whole model is the check."""
-        return self.whole or unchecked("the run stopped before the check")
+        if self.whole is None or self.whole.state == FAILED:
+            return unchecked("the run stopped before this could be checked")
+        return self.whole
 
     def _entries(self, step: Step) -> list[dict[str, Any]]:
         entries = []
@@ -176,7 +178,14 @@ def describe_target(target: Target) -> dict[str, Any]:
 
 
 def describe_problem(problem: Problem) -> dict[str, Any]:
-    return {"node": problem.place, "operator": problem.operator, "why": problem.why, "advice": problem.advice}
+    topic = problem.operator or problem.topic or problem.place
+    return {
+        "node": problem.place,
+        "operator": problem.operator,
+        "topic": topic,
+        "why": problem.why,
+        "advice": problem.advice,
+    }
 
 
 def _port(port: Port) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from onnxfix._errors import brief
 from onnxfix._graph import schemas
 from onnxfix._graph.edits import Namer, prune_orphans, rename_node
 from onnxfix._graph.facts import Fact, shapes_clash
@@ -297,7 +298,13 @@ class _Driver:
         trouble: int = 0,
     ) -> Patch:
         g = Builder(self._space, node, trouble)
-        results = write(g)
+        try:
+            results = write(g)
+        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # An invalid node, or a bug in the rule. Either way a refusal serves the user better than a traceback.
+            raise Declined(
+                f"a rewrite cannot handle this node ({type(error).__name__}: {brief(error, 120)})"
+            ) from error
         names = self._bind_results(g, [results] if isinstance(results, Value) else results)
         patch = Patch(warnings=g.warnings, rule=CONVERSION)
         patch.constants = {names.get(name, name): tensor for name, tensor in g.constants.items()}

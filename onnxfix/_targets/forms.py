@@ -303,3 +303,9 @@ def integer_data(node: Operands) -> bool:
 def shift_out_of_range(node: Operands) -> bool:
     amounts = node.input(1).tensor
     return not amounts or not ((amounts.array >= 0) & (amounts.array < dtypes.bits(amounts.dtype))).all()
+
+
+@_form
+def constant_beyond_int32(node: Operands) -> bool:
+    arrays = [fact.tensor.array for fact in _inputs(node) if fact.tensor and fact.dtype == dtypes.INT64]
+    return any((array.astype(np.int32) != array).any() for array in arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,12 @@ class Problem:
     advice: str = ""
     # The node's first output, or "" for other places.
     tensor: str = ""
+    # A word or two for a problem of the file.
+    topic: str = ""
+
+    @staticmethod
+    def of_file(topic: str, why: str, advice: str = "") -> Problem:
+        return Problem("file", "", why, advice, topic=topic)
 
     @staticmethod
     def at(node: Node, why: str, advice: str = "") -> Problem:
@@ -67,8 +74,10 @@ def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> It
 
 
 def node_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
-    if target.operators is not None and node.kind not in target.operators:
-        plugin = f"If a plugin provides it, pass --allow-op {node.op}; otherwise export the model without it."
+    # Where any operator passes, one that claims to be standard must still exist.
+    is_known = bool(node.domain) or schemas.is_standard(node)
+    if not (is_known if target.operators is None else node.kind in target.operators):
+        plugin = f"If a plugin provides it, pass --allow-op {shlex.quote(node.op)}; otherwise export without it."
         yield Objection(f"{target.title} has no {node.kind} operator", "" if schemas.is_standard(node) else plugin)
         return
     if not node.domain and (restrictions := target.restrictions_for(node.op)):
@@ -174,19 +183,25 @@ def model_problems(target: Target, model: Model) -> Iterator[Problem]:
     graph, facts, title = model.graph, facts_of(model), target.title
     if not target.min_opset <= model.opset <= target.max_opset:
         limits = f"{max(target.min_opset, schemas.OLDEST_OPSET)} to {target.max_opset}"
-        yield Problem("file", "", f"the opset is {model.opset}, and {title} takes {limits}")
+        yield Problem.of_file("opset", f"the opset is {model.opset}, and {title} takes {limits}")
     if target.max_ir_version and model.ir_version > target.max_ir_version:
-        yield Problem("file", "", f"the IR version is {model.ir_version}, and {title} reads {target.max_ir_version}")
+        yield Problem.of_file(
+            "IR version", f"the IR version is {model.ir_version}, and {title} reads {target.max_ir_version}"
+        )
     if target.weights_as_inputs and graph.constants.keys() - {port.name for port in model.listed_weights}:
-        yield Problem("file", "", f"{title} finds weights only if they are listed as graph inputs")
+        yield Problem.of_file("unlisted weights", f"{title} finds weights only if they are listed as graph inputs")
     if model.external_data and not target.external_data:
-        yield Problem("file", "", f"{title} does not read external data", "The weights must fit one 2 GB file.")
+        yield Problem.of_file(
+            "external data", f"{title} does not read external data", "The weights must fit one 2 GB file."
+        )
     for node in graph.all_nodes() if target.boundary_types else ():
         dtype = facts[node.result].dtype
         if node.kind == "Cast" and dtype in target.boundary_types and node.result not in graph.output_names:
             yield Problem.at(node, _boundary_only(target, dtype))
     if target.family == "tensorrt" and (placeholders := shared_placeholders(model)):
-        yield Problem("file", "", f"{title} takes all dynamic sizes that are called {min(placeholders)!r} for equal")
+        yield Problem.of_file(
+            "names of sizes", f"{title} takes all dynamic sizes that are called {min(placeholders)!r} for equal"
+        )
     if target.folds_at_import:
         for node in dict.fromkeys(size_faults(target, model)):
             yield Problem.at(node, f"{title} cannot work out a size here while it imports the model")

@@ -38,10 +38,12 @@ def _blocked(g: Builder, queries: Value, keys: Value, offset: Value, left: int, 
 
 def _mask_bias(g: Builder, mask: Value, keys: Value, dtype: int) -> Value:
     bias = g.Where(mask, g.const(0, dtype), -np.inf) if mask.dtype == dtypes.BOOL else mask.cast(dtype)
-    missing = keys - dim(g, mask, -1)
-    if number(missing) == 0:
+    given, last = dim(g, mask, -1), mask.rank - 1
+    if number(keys - given) == 0:
         return bias
-    return concat(g, [bias, filled(g, -np.inf, dtype, *dims(g, mask)[:-1], missing)], mask.rank - 1)
+    # A short mask hides the keys past its end. Gathering avoids a padding of no elements, which TVM refuses.
+    padded = concat(g, [bias, filled(g, -np.inf, dtype, *dims(g, mask)[:-1], 1)], last)
+    return g.Gather(padded, g.Min(arange(g, keys), given), axis=last)
 
 
 _Q, _K = F32(2, 4, 3, 8), F32(2, 2, 5, 8)

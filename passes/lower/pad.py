@@ -73,6 +73,15 @@ def _wrapped(g: Builder, x: Value, axis: int, amount: Size, at_end: bool) -> lis
     return [cut(concat(g, [cut(x, amount)] * amount, axis), amount) if amount > 1 else cut(x, 1)]
 
 
+def _block(g: Builder, x: Value, axis: int, amount: Size, value: Value | None) -> list[Value]:
+    def rows(count: Size) -> Value:
+        return filled(g, value or 0, x.dtype, *dims(g, x)[:axis], count, *dims(g, x)[axis + 1 :])
+
+    if isinstance(amount, int):
+        return [rows(amount)] if amount else []
+    return [take(g, rows(amount + 1), axis, 1)]  # The amount may be 0, and TVM cannot expand to that.
+
+
 def _with_borders(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode: str, unit_limit: int) -> Value:
     applies(mode != "constant")
     for axis, amounts in _amounts(g, x, pads, axes).items():
@@ -142,12 +151,6 @@ def pad_by_concat(
     applies(mode == "constant")
     for axis, amounts in _amounts(g, x, pads, axes).items():
         x, *grown = _cropped(g, x, axis, *amounts)
-        sizes = dims(g, x)
-        before, after = (
-            []
-            if isinstance(n, int) and n == 0
-            else [filled(g, constant_value or 0, x.dtype, *sizes[:axis], n, *sizes[axis + 1 :])]
-            for n in grown
-        )
+        before, after = (_block(g, x, axis, amount, constant_value) for amount in grown)
         x = concat(g, [*before, x, *after], axis)
     return x

@@ -23,7 +23,9 @@ def _tables(g: Builder, rows: Value, columns: Value, length: Value, dtype: int) 
         return g.Cos(angles), g.Sin(angles)
     require(height * width <= _TABLE_ELEMENTS, f"a transform of length {period:,} needs too large a table")
     exact = np.outer(np.arange(height), np.arange(width)) % period * (2 * np.pi / period)
-    return g.const(np.cos(exact), dtype), g.const(np.sin(exact), dtype)
+    # Zeros must be exact: the sign of an imaginary part of almost nothing decides a phase.
+    cos, sin = (g.const(np.round(table, 15), dtype) for table in (np.cos(exact), np.sin(exact)))
+    return cos, sin
 
 
 @lower(
