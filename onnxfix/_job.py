@@ -12,7 +12,7 @@ from onnx import ModelProto
 
 from onnxfix import _progress
 from onnxfix._blockers import remaining_blockers, require_valid, with_shape_advice
-from onnxfix._check.checker import Checker
+from onnxfix._check.checker import Checker, require_loadable
 from onnxfix._check.confirm import confirm, consumer_for
 from onnxfix._check.samples import Given, Sampler
 from onnxfix._check.verdict import FAILED, unchecked
@@ -58,6 +58,7 @@ class Job:
         repaired, self.repairs = built_in().repair(self.loaded)
         if self.repairs and "repair" in options.skip:
             raise InputError(f"The model is invalid as saved, and the repair pass is skipped: {self.repairs[0]}.")
+        require_loadable(repaired, options.time_limit)
         self.repaired: Model = repaired
         self.context = Context(options, self.target, built_in().fix_shapes(repaired, options.fix_shape))
         self.given = self._given()

@@ -97,8 +97,13 @@ def _edited(model: Model, function: UserPass) -> Model:
         """A constant that is copied out of its file only if the function reads it."""
 
         def __init__(self, source: Tensor) -> None:
-            super().__init__(source.header(""))
-            self.source = source
+            self.source, self.shape, self.nbytes = source, list(source.shape), source.nbytes
+            self.dtype = LazyValues(source.header("")).dtype
+
+        @property
+        def tensor(self) -> Any:
+            """Graphsurgeon's own exporter, which fold_constants calls, takes the proto without loading it."""
+            return self.source.to_proto("")
 
         def load(self) -> Any:
             return np.array(self.source.array)

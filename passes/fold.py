@@ -119,6 +119,7 @@ def _constant_nodes(model: Model, context: Context, may_fold: Callable[[Node], b
                 heavy.update(node.outputs)
     heavy_nodes = [node for node in found if node.result in heavy]
     wanted = _demanded(model, context) if heavy_nodes else set()
+    wanted.update(name for name in model.graph.output_names if sizes.get(name, math.inf) <= FOLDED_GROWTH_BYTES)
     for node in reversed(heavy_nodes):
         fits = sizes[node.result] <= 4 * sum(sizes[name] for name in node.inputs if name) + FOLDED_GROWTH_BYTES
         if fits and not wanted.isdisjoint(node.outputs):

@@ -326,3 +326,11 @@ def test_an_unstable_model_is_compared_part_by_part(cli, tmp_path, monkeypatch):
     assert "part by part" in apply_passes(tmp_path / "in.onnx", passes=[slightly_larger]).report["check"]["reason"]
     monkeypatch.setattr(save, "_chunks", lambda raw: [raw if isinstance(raw, bytes) else bytes(raw.length)])
     assert cli("in.onnx", "out.onnx")[0] == 3
+
+
+def test_graphsurgeons_own_folding_sees_the_weights():
+    def fold(graph):
+        graph.fold_constants(error_ok=False).cleanup()
+
+    model = parse("g (float[2,80] x) => (float[2,80] y) { t = Transpose(w)\n y = MatMul(x, t) }", w=normal(80, 80))
+    assert ops(apply_passes(model, passes=[fold]).model) == ["MatMul"]

@@ -218,3 +218,13 @@ def test_fix_shape_reaches_the_other_inputs_and_the_outputs():
     model = parse("g (float[n,3] a, float[n,3] b) => (float[n,3] y) { y = Add(a, b) }")
     result = apply_passes(model, fix_shape="a:5,3").model
     assert [dims(info) for info in (*result.graph.input, *result.graph.output)] == [[5, 3]] * 3
+
+
+def test_an_output_computed_from_weights_alone_is_constant():
+    text = "g (float[4] x) => (float[4] y, float total) { total = ReduceSum<keepdims = 0>(w)\n y = Neg(x) }"
+    assert apply_passes(parse(text, w=np.ones((80, 80), np.float32))).report["removed_outputs"] == {"total": 6400}
+
+
+def test_simplify_may_reuse_a_name_for_another_shape():
+    result = apply_passes(EXPORTS / "vit_external_data.onnx", simplify=True)
+    assert (entry(result, "simplify")["check"]["verdict"], result.report["warnings"]) == ("passed", [])

@@ -171,3 +171,11 @@ def test_a_kernel_that_an_old_onnxruntime_lacks_is_cast_around():
     result = apply_passes(double, "onnxruntime:1.16")
     assert ops(result.model) == ["Cast", "Conv", "Cast"]
     assert "float64 is computed in float32" in result.report["warnings"][0]
+
+
+def test_quantized_weights_stay_small_where_the_opset_cannot_hold_their_form():
+    text = "g (float[2,512] x) => (float[2,512] y) { w = DequantizeLinear(q, s)\n y = MatMul(x, w) }"
+    model = parse(text, q=(normal(512, 512) * 30).astype(np.int8), s=abs(normal(512)))
+    result = apply_passes(model, opset=11).model
+    assert result.ByteSize() < 1.1 * model.ByteSize()
+    assert_same(model, result, normal(2, 512))

@@ -195,3 +195,9 @@ def test_sparse_and_overridable_initializers():
     result = apply_passes(model).model
     assert names(result.graph.input) == ["x", "bias"]
     assert_close(run(result, X), [((X + np.arange(1, 4)) * [0, 7, 0]).astype(np.float32)])
+
+
+def test_an_impossible_node_is_refused_even_without_the_check():
+    model = parse("g (float[1,4,4,4] x) => (float[?,?,?,?] y) { y = DepthToSpace<blocksize = 0>(x) }")
+    with pytest.raises(InputError, match="must be positive"):
+        apply_passes(model, no_verify=True)

@@ -21,6 +21,7 @@ from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._check.whole import Pair, computed_types, with_outputs
 from onnxfix._errors import InputError, VerificationError
 from onnxfix._graph.edits import rename_clear
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
 
 _T = TypeVar("_T")
@@ -53,6 +54,25 @@ def guarded(job: Callable[[], _T], subject: str) -> _T:
             f"While checking {subject}, onnxruntime {crash}. {advice} realistic inputs with --input-data, "
             "or skip the check with --no-verify."
         ) from None
+
+
+def _invalid(error: RunFailed) -> InputError:
+    return InputError(f"The model is invalid, and onnxfix has no repair for this. onnxruntime: {error}")
+
+
+def require_loadable(model: Model, seconds: float | None) -> None:
+    """Where inference objects to a node, onnxruntime decides: it runs some models that inference refuses."""
+
+    def load() -> None:
+        try:
+            Evaluator(model, seconds)
+        except CannotRun:
+            pass
+        except RunFailed as error:
+            raise _invalid(error) from None
+
+    if facts_of(model).errors:
+        guarded(load, "the original")
 
 
 class Checker:
@@ -113,9 +133,7 @@ class Checker:
             samples, obstacle = sampler.find(evaluator.run, len(outputs)), ""
         except (CannotRun, RunFailed, InputError, VerificationError) as error:
             if stand_in is model and isinstance(error, RunFailed):
-                raise InputError(
-                    f"The model is invalid, and onnxfix has no repair for this. onnxruntime: {error}"
-                ) from None
+                raise _invalid(error) from None
             if stand_in is model and not isinstance(error, CannotRun):
                 raise
             samples = sampler.find(lambda feed: [], 0)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxfix._graph import schemas
+from onnxfix._graph.facts import shapes_clash
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.tensor import Tensor
 
@@ -47,12 +49,16 @@ class Diff:
             for name in self.old_constants.keys() & self.new_constants.keys()
             if not same_tensor(self.old_constants[name], self.new_constants[name])
         }
+        # An optimizer may keep a name for a tensor that it has given another shape.
+        old, new = facts_of(before), facts_of(after)
+        self._reshaped = {name for name in old if shapes_clash(old[name].shape, new[name].shape)} if coarse else set()
+        self._reshaped -= {*before.graph.input_names, *before.graph.output_names}
         shared = set(before.graph.input_names) & set(after.graph.input_names)
         self.regions = list(self._regions(before.graph, after.graph, (), [shared]))
 
     def _same_shell(self, old: Node, new: Node) -> bool:
         """Equal but for what is inside their subgraphs."""
-        if not self._altered.isdisjoint(new.inputs):
+        if not self._altered.isdisjoint(new.inputs) or not self._reshaped.isdisjoint((*new.inputs, *new.outputs)):
             return False
         if old is new:
             return True
@@ -70,6 +76,7 @@ class Diff:
         new_names = {name for node in after.nodes for name in node.outputs if name}
         shared = (old_names & new_names) | (old_names & self.new_constants.keys())
         shared |= (new_names & self.old_constants.keys()) | set(before.input_names)
+        shared -= self._reshaped
         visible = [*outer, shared]
         old_by_result = {node.result: node for node in before.nodes}
         kept: set[str] = set()

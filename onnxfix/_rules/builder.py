@@ -195,8 +195,12 @@ class Builder:
             for value, name in zip(results, node.outputs, strict=True):
                 self._add(Node("Identity", (value.name,), (name,), {}, node.opset))
             return
-        known = [tensor.size for name in node.inputs if (tensor := self.facts[name].tensor)]
-        self.facts.add(node, limit=min(max(_FOLDED_ELEMENTS, sum(known)), RULE_CONSTANT_ELEMENTS))
+        known = [tensor for name in node.inputs if (tensor := self.facts[name].tensor)]
+        limit = max(_FOLDED_ELEMENTS, sum(tensor.size for tensor in known))
+        self.facts.add(node, limit=min(limit, RULE_CONSTANT_ELEMENTS))
+        result = self.facts[node.result]
+        if result.tensor and result.tensor.nbytes > max(8 * _FOLDED_ELEMENTS, sum(tensor.nbytes for tensor in known)):
+            self.facts[node.result] = Fact(result.dtype, result.shape)  # Widened weights would bloat the file.
         if error := self.facts.errors.get(node.result):
             raise Declined(f"{node.op} would be invalid at opset {node.opset}: {error}")
         if len(node.outputs) == 1 and (tensor := self.facts[node.result].tensor) and not node.bodies:
