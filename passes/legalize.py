@@ -34,14 +34,19 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
     start = carried.model if carried else model
     best = _best_opset(start, goal, context) if converts else legalize(start, goal)
     if not best.uniform and options.allow_partial:
-        # A file has one opset, so the best effort stays at the old one.
-        fallback = legalize(start, goal)
-        best = (
-            replace(fallback, blockers=best.blockers) if fallback.uniform else replace(best, model=model, rewrites=[])
-        )
+        best = _in_one_opset(best, start, goal) or replace(best, model=model, rewrites=[])
     if not (carried or best.rewrites or best.blockers) and best.model.opset == model.opset:
         return None
     return _described(model, best, carried)
+
+
+def _in_one_opset(best: Legalized, start: Model, goal: Goal) -> Legalized | None:
+    """For --allow-partial: convert the blocked nodes as they are, or else stay at the old opset."""
+    rest = legalize(best.model, Goal(best.model.opset, catalogue.resolve("generic"), goal.allowed_ops))
+    if rest.uniform:
+        return replace(best, model=rest.model, rewrites=best.rewrites + rest.rewrites)
+    fallback = legalize(start, goal)
+    return replace(fallback, blockers=best.blockers) if fallback.uniform else None
 
 
 def _best_opset(model: Model, goal: Goal, context: Context) -> Legalized:

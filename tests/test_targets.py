@@ -229,3 +229,10 @@ def test_a_large_int64_constant_is_refused_where_it_would_be_clamped():
     with pytest.raises(UnsupportedError, match="clamps int64"):
         apply_passes(model, "tensorrt:8.6")
     assert ops(apply_passes(model, "tensorrt:10.3").model) == ["Mul"]
+
+
+def test_the_best_effort_still_repairs_the_rest():
+    result = apply_passes(parse(BLOCKED, 18), "tensorrt:8.2", allow_partial=True)
+    assert (opset_of(result.model), "Mish" in ops(result.model)) == (13, False)
+    assert [blocker["node"] for blocker in result.report["blockers"]] == ["det", "first"]
+    assert result.report["check"]["verdict"] == "passed"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import shlex
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,8 @@ from onnxfix._limits import MADE_UP_INPUT_BYTES
 # Later plans have large sizes, at which many dynamic axes multiply to more than is worth trying.
 _SPECULATIVE_ELEMENTS = 1 << 22
 # A failing run of a graph this small takes well under a millisecond, so many guesses cost little.
-_GUESSED_NODES, _GUESSES = 50, 3000
+_GUESSED_NODES, _GUESSES, _GUESS_SECONDS = 50, 3000, 1.5
+_GUESSED_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,31 @@ class Sampler:
                     f"Made-up inputs would hold {elements:,} values, past the limit of {MADE_UP_INPUT_BYTES >> 30} GB. "
                     "Pass --input-data FILE.npz, or --no-verify."
                 )
-            if all(shapes != other for _, other in tried) and (not tried or elements <= _SPECULATIVE_ELEMENTS):
+            # One very long axis is a waveform; two could mean a product of both.
+            is_affordable = elements <= _SPECULATIVE_ELEMENTS and (plan.is_modest or self._long_axes(shapes) < 2)
+            if all(shapes != other for _, other in tried) and (not tried or is_affordable):
                 tried.append((plan, shapes))
         styles = STYLES[:1] if len(self._given.data) == len(self._ports) else STYLES
+        modest = [pair for pair in tried[3:] if pair[0].is_modest]
         # A few sizes with every style first, since either can be what the model objects to.
-        for group in (tried[:3], tried[3:]):
+        for group in (tried[:3], modest):
             yield from ((plan, shapes, style) for style in styles for plan, shapes in group)
-        if self._pool:
-            guesses = itertools.islice(sizes.guesses(self._ports, self._roles, self._shapes, self._pool), _GUESSES)
-            small = (shapes for shapes in guesses if sum(map(math.prod, shapes.values())) <= _SPECULATIVE_ELEMENTS >> 6)
-            yield from ((tried[0][0], shapes, style) for shapes, style in zip(small, itertools.cycle(STYLES[:2])))
+        yield from ((tried[0][0], shapes, style) for shapes, style in zip(self._guesses(), itertools.cycle(styles[:2])))
+        # Large sizes can take long to run, so they are tried only while there is no sample at all.
+        large = [pair for pair in tried[3:] if not pair[0].is_modest and start is None]
+        yield from ((plan, shapes, style) for style in styles for plan, shapes in large)
+
+    def _long_axes(self, shapes: Shapes) -> int:
+        return sum(size > 10_000 for name in self._dynamic for size in shapes[name])
+
+    def _guesses(self) -> Iterator[Shapes]:
+        deadline = time.monotonic() + _GUESS_SECONDS
+        drawn = sizes.guesses(self._ports, self._roles, self._shapes, self._pool) if self._pool else ()
+        for shapes in itertools.islice(drawn, _GUESSES):
+            if time.monotonic() > deadline:
+                return
+            if sum(map(math.prod, shapes.values())) <= _GUESSED_ELEMENTS:
+                yield shapes
 
     def find(self, run: Callable[[Feed], list[Any]], outputs: int) -> list[Sample]:
         """One sample, and a second where sizes or branches can differ. The first `outputs` results are the model's."""

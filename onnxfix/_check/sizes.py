@@ -40,6 +40,10 @@ class Plan:
     # How sizes without a shared name are made to agree: not at all, by their axis, or all but the last as the batch.
     tie: str
 
+    @property
+    def is_modest(self) -> bool:
+        return max(_SCALES[self.scale][0]) <= 96
+
     def shapes(self, ports: Sequence[Port], roles: Mapping[str, Role], given: Shapes, sample: int) -> Shapes:
         bound: dict[object, int] = {}
         for port in ports:

@@ -26,6 +26,13 @@ def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty
     return g.op(step, x) if step else x
 
 
+@lower(_ALL, Case(F32(2, 3), const([], "int64"), op="ReduceSum"), ignores="*")
+def reduce_without_empty_axes(g: Builder, axes: list[int] | None) -> Outputs:
+    """Leave out an empty list of axes, which means the same as none."""
+    applies(axes == [])
+    return g.same(axes=None)
+
+
 @lower(
     _ALL.replace("ReduceMean ", ""),
     *(Case(F32(2, 0, 3), [1], op=op, static=True) for op in ("ReduceMax", "ReduceProd", "ReduceL2", "ReduceLogSum")),

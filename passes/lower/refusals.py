@@ -16,6 +16,6 @@ refuse(
 )
 refuse("BitCast DequantizePacked", "it reads the bits of a value as another type, which no other operator can")
 refuse("ConvInteger QLinearConv QLinearMatMul", "floats would round differently: quantize in QDQ format instead")
-refuse("Acosh Asinh Atanh Erf", "only an approximation exists in older operators")
+refuse("Erf", "other operators can only approximate it")
 refuse("Scatter", "it is ScatterElements under its older name")
-refuse("Det MelWeightMatrix", "onnxfix has no rewrite for it")
+refuse("Acosh Asinh Atanh Det MelWeightMatrix", "onnxfix has no rewrite for it")
