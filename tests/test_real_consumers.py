@@ -94,3 +94,8 @@ def test_the_printed_tvm_call_works(cli):
         return [value.numpy() for value in scope["outputs"]]
 
     assert_close(judge.isolated(call), run(EXPORTS / "style_matrix.onnx", *inputs))
+
+
+def test_a_new_onnxruntime_does_not_confirm_for_an_old_one():
+    with pytest.raises(InputError, match=r"needs onnxruntime 1\.1,"):
+        apply_passes(EXPORTS / "resnet18.onnx", "onnxruntime:1.1", confirm=True)

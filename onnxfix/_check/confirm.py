@@ -39,6 +39,10 @@ def consumer_for(target: Target) -> str:
     module = "tensorrt_rtx" if is_rtx else target.family if target.family in _INSTALL else "onnxruntime"
     if importlib.util.find_spec(module) is None:
         raise InputError(f"--confirm needs the Python package {module}, which is not installed. {_INSTALL[module]}")
+    if module == "onnxruntime" and target.family == module and target.release:
+        installed = importlib.import_module(module).__version__
+        if not installed.startswith(f"{target.release}."):
+            raise InputError(f"--confirm needs {target.title}, and {installed} is installed. Leave --confirm out.")
     return module
 
 

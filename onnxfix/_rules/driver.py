@@ -6,7 +6,8 @@ is tried. What a rule emits is legalized in turn, and a patch lands only if all 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxfix._errors import brief
@@ -20,8 +21,9 @@ from onnxfix._rules.binding import call
 from onnxfix._rules.builder import Builder, Outputs, Value, Workspace
 from onnxfix._rules.declining import Declined, require
 from onnxfix._rules.registry import Rule, rules
+from onnxfix._rules.stepping import decline_for, is_in_dialect, step_toward, to_dialect
 from onnxfix._targets import catalogue
-from onnxfix._targets.objections import Objection, Problem, is_allowed, missing_kernels, node_objections, type_misfits
+from onnxfix._targets.objections import Problem, is_allowed, missing_kernels, node_objections, type_misfits
 from onnxfix._targets.target import Target
 
 _MAX_DEPTH = 12
@@ -77,11 +79,6 @@ def legalize(model: Model, goal: Goal) -> Legalized:
     blockers = [problem for problem in driver.blockers if problem.tensor in alive]
     uniform = all(node.opset == goal.opset for node in alive.values() if schemas.is_standard(node))
     return Legalized(replace(model, graph=graph, opset=goal.opset), blockers, driver.rewrites, uniform)
-
-
-def _raise_first(objections: Iterable[Objection]) -> None:
-    for objection in objections:
-        raise Declined(objection.why, objection.advice, objection.dtype, objection.remedies)
 
 
 class _Driver:
@@ -155,13 +152,13 @@ class _Driver:
             return self._legalize(node, ())
 
     def _through_dialect(self, node: Node, rule: Rule) -> Patch:
-        if self._in_dialect(node):
+        if is_in_dialect(node):
             return self._lower(node, rule, (), 0)
 
         def lower_if_it_is_the_node(new: Node, stepped: bool) -> Patch:
             return self._lower(new, rule, (), 0) if new.kind in rule.subjects else self._legalize(new, ())
 
-        patch = self._apply(node, self._lift, lower_if_it_is_the_node)
+        patch = self._apply(node, to_dialect, lower_if_it_is_the_node)
         require(patch.rule == rule.name, "")
         return patch
 
@@ -173,9 +170,9 @@ class _Driver:
                 raise
             first = declined
         lowerings = self._rules.lowerings_for(node.kind)
-        if not self._in_dialect(node):
+        if not is_in_dialect(node):
             try:
-                return self._apply(node, self._lift, lambda new, _: self._legalize(new, path))
+                return self._apply(node, to_dialect, lambda new, _: self._legalize(new, path))
             except Declined as declined:
                 first.details = declined.details
                 raise first from None
@@ -213,25 +210,22 @@ class _Driver:
         patch.rule = rule.name
         return patch
 
-    def _in_dialect(self, node: Node) -> bool:
-        return not schemas.is_standard(node) or schemas.of(node) is schemas.find(node.op, schemas.DIALECT)
-
     def _as_it_is(self, node: Node, path: _Path) -> Patch:
         """The node in the goal's opset, if the target takes that."""
         opset, schema = self._goal.opset, schemas.of(node)
         if schemas.is_standard(node) and schema is not schemas.find(node.op, opset):
             if not path and (failure := self._goal.undone.get(self._subject, {}).get(CONVERSION)):
                 raise Declined(f"its conversion to opset {opset} was undone, as it failed its check ({failure})")
-            step = self._step_down if node.opset > opset else self._step_up
+            step = functools.partial(step_toward, opset=opset)
             return self._apply(node, step, lambda new, stepped: self._legalize(new, path, stepped))
         if not node.domain and node.opset != opset:
             node = replace(node, opset=opset)
         if schema:
-            _raise_first(type_misfits(node, schema, self._facts))
+            decline_for(type_misfits(node, schema, self._facts))
         if not is_allowed(node, self._goal.allowed_ops):
-            _raise_first(node_objections(self._goal.target, node, self._facts))
+            decline_for(node_objections(self._goal.target, node, self._facts))
         if self._keep_runnable:
-            _raise_first(missing_kernels(self._checker_kernels, node, self._facts))
+            decline_for(missing_kernels(self._checker_kernels, node, self._facts))
         patch = Patch()
         patch.nodes.append(node.map_bodies(lambda body: self._emitted_body(body, path, patch)))
         return patch
@@ -249,46 +243,6 @@ class _Driver:
             tuple(Port(p.name, self._facts[p.name].declaration()) for p in side) for side in (body.inputs, body.outputs)
         )
         return replace(body.with_nodes(patch.nodes, patch.constants), inputs=inputs, outputs=outputs)
-
-    def _crossed(self, node: Node, opset: int) -> list[schemas.Schema]:
-        """The versions whose boundaries lie between the node and that opset, oldest first."""
-        low, high = sorted((node.opset, opset))
-        crossed = [schema for schema in schemas.history(node.op) if low < schema.version <= high]
-        for schema in crossed:
-            if schema is not schemas.history(node.op)[0] and not self._rules.accounts_for(str(schema)):
-                raise Declined(f"this onnxfix does not know what changed in {schema}", "Upgrade onnxfix.")
-        return crossed
-
-    def _step_down(self, g: Builder) -> Outputs | Value:
-        node, opset = g.node, self._goal.opset
-        crossed = self._crossed(node, opset)
-        rule = self._rules.downgrades.get(str(crossed[-1]))
-        ruled = [schema.version for schema in crossed if str(schema) in self._rules.downgrades]
-        stop = crossed[-1].version - 1 if rule else max(ruled, default=opset)
-        if (older := schemas.find(node.op, stop)) and older.inputs:
-            # Inputs past the older version's last become attributes, and Resize's second input is another one there.
-            kept = (
-                1
-                if node.op in ("Resize", "Scan")
-                else None
-                if older.input(len(node.inputs)).variadic
-                else len(older.inputs)
-            )
-            _raise_first(type_misfits(replace(node, inputs=node.inputs[:kept]), older, self._facts))
-        return call(rule, g) if rule else g.rebound(stop, {}, stepped=True)
-
-    def _upgrade_rule(self, node: Node, opset: int) -> Rule | None:
-        self._crossed(node, opset)
-        boundaries = (f"{node.op}-{version}" for version in range(node.opset + 1, opset + 1))
-        return next((self._rules.upgrades[name] for name in boundaries if name in self._rules.upgrades), None)
-
-    def _step_up(self, g: Builder) -> Outputs | Value:
-        rule = self._upgrade_rule(g.node, self._goal.opset)
-        return call(rule, g) if rule else g.rebound(self._goal.opset, {}, stepped=True)
-
-    def _lift(self, g: Builder) -> Outputs | Value:
-        rule = self._upgrade_rule(g.node, schemas.DIALECT)
-        return call(rule, g) if rule else g.rebound(schemas.DIALECT, {})
 
     def _apply(
         self,
