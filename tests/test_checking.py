@@ -334,3 +334,11 @@ def test_graphsurgeons_own_folding_sees_the_weights():
 
     model = parse("g (float[2,80] x) => (float[2,80] y) { t = Transpose(w)\n y = MatMul(x, t) }", w=normal(80, 80))
     assert ops(apply_passes(model, passes=[fold]).model) == ["MatMul"]
+
+
+def test_a_resize_to_computed_sizes_is_checked_in_its_own_region():
+    text = """g (float[n,2,h,w] x, float[n,2,a,b] like) => (float[n,2,a,b] y) {
+        sizes = Shape(like)
+        y = Resize<mode = "linear">(x, "", "", sizes)
+    }"""
+    assert entry(apply_passes(parse(text, 19, 9), opset=11), "opset")["check"]["verdict"] == "passed"

@@ -21,9 +21,12 @@ from onnxfix._graph.tensor import Tensor
 
 
 def port_for(name: str, fact: Fact, value: Any) -> Port:
-    """An input that takes this value and any other of its rank."""
+    """An input that takes this value, and the tensor's values on other samples."""
     if isinstance(value, np.ndarray) and not fact.container:
-        return Port(name, Fact(fact.dtype or dtypes.from_numpy(value.dtype), (None,) * value.ndim))
+        # ONNX's inference takes a list of sizes whose length is unknown for an empty one, and refuses the Resize.
+        is_list = value.dtype == np.int64 and value.ndim == 1 and fact.shape == value.shape
+        shape = value.shape if is_list else (None,) * value.ndim
+        return Port(name, Fact(fact.dtype or dtypes.from_numpy(value.dtype), shape))
     return Port(name, Fact(fact.dtype, container=fact.container))
 
 
