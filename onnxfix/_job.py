@@ -14,7 +14,7 @@ from onnxfix import _progress
 from onnxfix._blockers import remaining_blockers, require_valid, with_shape_advice
 from onnxfix._check.checker import Checker, require_loadable
 from onnxfix._check.confirm import confirm, consumer_for
-from onnxfix._check.samples import Given, Sampler
+from onnxfix._check.samples import Given, Sampler, shape_flags
 from onnxfix._check.verdict import FAILED, unchecked
 from onnxfix._check.whole import computed_types
 from onnxfix._errors import InputError, OnnxFixError, UnsupportedError, VerificationError
@@ -167,7 +167,10 @@ class Job:
                 save(run.model, path := Path(folder) / "model.onnx")
             confirmation = self.record.confirmation = confirm(self._consumer, path, feed, want, tolerance)
         if not confirmation.accepted:
-            self.record.blockers = [*self.record.blockers, Problem("file", "", confirmation.text)]
+            ports = (p for p in original.graph.inputs if p.fact.static_shape is None and not p.fact.container)
+            tried = shape_flags("--test-shape", {port.name: sample.feed[port.name].shape for port in ports})
+            advice = f"The sizes tried were {tried}; pass your own if they differ." if tried else ""
+            self.record.blockers = [*self.record.blockers, Problem("file", "", confirmation.text, advice)]
             if not self.options.allow_partial:
                 raise UnsupportedError(blockers_text(self.record.to_dict()))
 

@@ -14,6 +14,7 @@ from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.surroundings import Surroundings
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pass import Context, Outcome
 from onnxfix._rules import Builder
@@ -108,7 +109,9 @@ def _carrier(dtype: int, nodes: list[Node], facts: Facts) -> int:
 def _only_at_the_boundary(model: Model, dtype: int, nodes: list[Node], context: Context) -> bool:
     facts, interface = facts_of(model), {*model.graph.input_names, *model.graph.output_names}
     inner = (name for node in nodes for name in node.outputs if facts[name].dtype == dtype and name not in interface)
-    return not any(inner) and all(n.op == "Cast" and not any(node_objections(context.target, n, facts)) for n in nodes)
+    around = Surroundings(model.graph)
+    objections = (each for node in nodes for each in node_objections(context.target, node, facts, around))
+    return not any(inner) and all(node.op == "Cast" for node in nodes) and not any(objections)
 
 
 def _narrowable_inputs(model: Model, context: Context) -> list[str]:

@@ -12,6 +12,7 @@ from onnxfix._graph.edits import map_graphs, prune_orphans
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.surroundings import Surroundings
 from onnxfix._graph.tensor import Tensor
 from onnxfix._limits import FOLDED_GROWTH_BYTES, SINGLE_FILE_BYTES
 from onnxfix._pass import Context, Outcome, counted
@@ -144,7 +145,8 @@ def _is_foldable(node: Node) -> bool:
 
 def _demanded(model: Model, context: Context) -> set[str]:
     facts = facts_of(model)
-    objections = (each for node in model.graph.all_nodes() for each in node_objections(context.target, node, facts))
+    nodes, around = model.graph.all_nodes(), Surroundings(model.graph)
+    objections = (each for node in nodes for each in node_objections(context.target, node, facts, around))
     return {name for objection in objections for name in objection.constants}
 
 

@@ -20,7 +20,14 @@ from onnxfix._targets.objections import Objection
 
 GENERIC = resolve("generic")
 # Their nodes have subgraphs or sequences, which a case cannot describe; test_control_flow.py has them.
-TESTED_APART = {"if-with-known-condition", "unroll-loop", "unroll-scan", "sequence-to-tensors"}
+TESTED_APART = {
+    "loop-without-omitted-inputs",
+    "state-channels",
+    "if-with-known-condition",
+    "unroll-loop",
+    "unroll-scan",
+    "sequence-to-tensors",
+}
 
 
 def runs(table):
@@ -51,7 +58,7 @@ def only(rule, model):
     subject, real_lower = model.graph.nodes[0], driver._Driver._lower
     trouble = model.graph.inputs[0].fact.dtype if rule.retypes else 0
 
-    def objections(target, node, facts):
+    def objections(target, node, facts, around=None):
         return [Objection("the test objects", dtype=trouble)] * (node.result == subject.result)
 
     def lower(self, node, tried, path, dtype):
@@ -60,7 +67,7 @@ def only(rule, model):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "node_objections", objections)
-        patch.setattr(driver, "missing_kernels", lambda target, node, facts: objections(target, node, facts))
+        patch.setattr(driver, "missing_kernels", objections)
         patch.setattr(driver._Driver, "_lower", lower)
         yield
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from onnxfix._errors import InputError, brief
 from onnxfix._targets.target import Target
 
 _SECONDS = 1800.0
+# Without a GPU, TensorRT-RTX appends this to errors that have nothing to do with it.
+_NO_GPU = re.compile(r"(?s)(?<=\))\s*\[checkMacros\.cpp::catchCudaError.*cudaError 35.*")
 _INSTALL = {
     "tensorrt_rtx": "Install the tensorrt-rtx extra: pip install 'onnxfix[tensorrt-rtx]'.",
     "tvm": "Install the tvm extra: pip install 'onnxfix[tvm]'.",
@@ -79,7 +82,7 @@ def _build_in_tensorrt(trt: Any, path: Path, feed: Feed) -> Confirmation:
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(os.fspath(path)):
         said = parser.get_error(0) if parser.num_errors else " ".join(errors[:1])
-        return Confirmation(False, f"{title} does not parse it: {brief(said)}")
+        return Confirmation(False, f"{title} does not parse it: {brief(_NO_GPU.sub('', str(said)), 600)}")
     profile, config = builder.create_optimization_profile(), builder.create_builder_config()
     for index in range(network.num_inputs):
         tensor = network.get_input(index)

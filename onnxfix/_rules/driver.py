@@ -16,6 +16,7 @@ from onnxfix._graph.edits import Namer, prune_orphans, rename_node
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.surroundings import Surroundings
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rules.binding import call
 from onnxfix._rules.builder import Builder, Outputs, Value, Workspace
@@ -86,6 +87,7 @@ class _Driver:
         self._goal = goal
         self._rules = rules()
         self._facts = Facts(facts_of(model))
+        self._around = Surroundings(model.graph)
         self._space = Workspace(self._facts, Namer.for_tensors(model.graph))
         self._space.producers.update((name, node) for node in model.graph.all_nodes() for name in node.outputs)
         self._node_names = Namer(node.name for node in model.graph.all_nodes())
@@ -223,7 +225,7 @@ class _Driver:
         if schema:
             decline_for(type_misfits(node, schema, self._facts))
         if not is_allowed(node, self._goal.allowed_ops):
-            decline_for(node_objections(self._goal.target, node, self._facts))
+            decline_for(node_objections(self._goal.target, node, self._facts, self._around))
         if self._keep_runnable:
             decline_for(missing_kernels(self._checker_kernels, node, self._facts))
         patch = Patch()
@@ -260,6 +262,7 @@ class _Driver:
                 f"a rewrite cannot handle this node ({type(error).__name__}: {brief(error, 120)})"
             ) from error
         names = self._bind_results(g, [results] if isinstance(results, Value) else results)
+        self._around.stand_in(node, g.nodes, names)
         patch = Patch(warnings=g.warnings, rule=CONVERSION)
         patch.constants = {names.get(name, name): tensor for name, tensor in g.constants.items()}
         for new in _needed(g.nodes, names):

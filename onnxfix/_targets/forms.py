@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.edits import read_names
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shapes import listed
@@ -240,6 +241,36 @@ def state_changes_shape(node: Operands) -> bool:
 @_form
 def has_scan_outputs(node: Operands) -> bool:
     return len(node.node.outputs) > len(node.node.inputs) - 2
+
+
+def has_no_trip_count(node: Operands) -> bool:
+    """Exporters write the largest integer for none."""
+    return not node.given("M") or bool(np.max(node.get("M", 0)) >= 2**31 - 1)
+
+
+@_form
+def body_reads_omitted_input(node: Operands) -> bool:
+    """A Loop without a trip count whose body reads the counter, or without a condition whose body reads that."""
+    body = node.node.attrs["body"]
+    omitted = body.input_names[:1] * has_no_trip_count(node) + body.input_names[1:2] * (not node.given("cond"))
+    return bool(omitted) and not read_names(body).isdisjoint(omitted)
+
+
+@_form
+def channels_from_input(node: Operands) -> bool:
+    """A number of channels that one of the model's inputs leaves open."""
+    shape = node.input(0).declaration().shape or ()
+    return len(shape) > 1 and isinstance(shape[1], str)
+
+
+@_form
+def unlike_rotary_sizes(node: Operands) -> bool:
+    """A dynamic head size, or positions whose batch and length are not known to be the input's."""
+    x, cache = node.input(0).shape, node.input(1).shape
+    positions = node.input(3).shape if node.given("position_ids") else cache
+    if not x or not cache or not positions or not (isinstance(x[-1], int) and isinstance(cache[-1], int)):
+        return True
+    return None in positions[:2] or positions[:2] != (x[0], x[-2])
 
 
 @_form

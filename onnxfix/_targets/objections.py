@@ -12,6 +12,7 @@ from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.surroundings import Surroundings
 from onnxfix._targets.forms import FORMS
 from onnxfix._targets.import_sizes import size_faults
 from onnxfix._targets.target import Restriction, Target
@@ -73,7 +74,7 @@ def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> It
                 return
 
 
-def node_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], around: Surroundings) -> Iterator[Objection]:
     # Where any operator passes, one that claims to be standard must still exist.
     is_known = bool(node.domain) or schemas.is_standard(node)
     if not (is_known if target.operators is None else node.kind in target.operators):
@@ -83,20 +84,24 @@ def node_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> It
     if not node.domain and (restrictions := target.restrictions_for(node.op)):
         operands = Operands(node, facts)
         for restriction in restrictions:
-            if all(_holds(operands, restriction, key, value) for key, value in restriction.conditions.items()):
+            if all(_holds(operands, around, restriction, key) for key in restriction.conditions):
                 yield _stated(target, restriction, operands)
     yield from missing_kernels(target, node, facts)
     if target.absent_types or target.boundary_types or target.max_rank or not target.sequences:
-        yield from _tensor_objections(target, node, facts)
+        yield from _tensor_objections(target, node, facts, around)
 
 
-def _tensor_objections(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
+def _tensor_objections(
+    target: Target, node: Node, facts: Mapping[str, Fact], around: Surroundings
+) -> Iterator[Objection]:
     used = [facts[name] for name in (*node.inputs, *node.outputs) if name]
     for dtype in dict.fromkeys(fact.dtype for fact in used):
         if dtype in target.absent_types:
             yield Objection(f"{target.title} has no {dtypes.name(dtype)} tensors")
         elif dtype in target.boundary_types and node.op != "Cast":
             yield Objection(_boundary_only(target, dtype), dtype=dtype)
+        elif dtype in target.boundary_types and any(around.is_inside(node, op) for op in ("If", "Loop", "Scan")):
+            yield Objection(f"{target.title} takes no {dtypes.name(dtype)} inside a subgraph", remedies="none")
     if not target.sequences and any(fact.container for fact in used):
         yield Objection(f"{target.title} has no sequences or optionals")
     if target.max_rank and any((fact.rank or 0) > target.max_rank for fact in used):
@@ -126,7 +131,8 @@ def _computed(node: Operands, names: list[str]) -> tuple[str, ...]:
     return tuple(node.tensor_name(name) for name in names if (fact := node.fact(name)) and not fact.stored)
 
 
-def _holds(node: Operands, restriction: Restriction, key: str, wanted: Any) -> bool:
+def _holds(node: Operands, around: Surroundings, restriction: Restriction, key: str) -> bool:
+    wanted = restriction.conditions[key]
     match key:
         case "is":
             return all(any(value in wanted[name] for value in _values(node, name)) for name in wanted)
@@ -152,6 +158,10 @@ def _holds(node: Operands, restriction: Restriction, key: str, wanted: Any) -> b
             return bool(any(fact.static_shape is None for fact in _typed_operands(node, restriction)) == wanted)
         case "extra_outputs":
             return bool(any(node.node.outputs[1:]) == wanted)
+        case "first_output_read":
+            return bool(around.is_read(node.node.outputs[0]) == wanted)
+        case "inside":
+            return any(around.is_inside(node.node, op) for op in wanted)
         case "form":
             return bool(FORMS[wanted](node))
     return True
@@ -236,13 +246,13 @@ def _port_objections(target: Target, model: Model, side: str, name: str, fact: F
 
 def problems(target: Target, model: Model, allowed: Collection[str] = ()) -> Iterator[Problem]:
     yield from model_problems(target, model)
-    facts = facts_of(model)
+    facts, around = facts_of(model), Surroundings(model.graph)
     functions = {(function.domain, function.name) for function in model.header.functions}
     for node in model.graph.all_nodes():
         if is_allowed(node, allowed):
             continue
         if (node.domain, node.op) not in functions:
-            for objection in node_objections(target, node, facts):
+            for objection in node_objections(target, node, facts, around):
                 yield Problem.at(node, objection.why, objection.advice)
         elif not target.local_functions:
             yield Problem.at(node, f"{target.title} does not read model-local functions")

@@ -25,8 +25,8 @@ KEYS = (*_PLAIN, *_TYPE_SETS, *_OPERATOR_SETS, "other_opsets", "prefer", "folds_
 
 _CONDITIONS: dict[str, type] = {
     **dict.fromkeys(("is", "is_not"), dict),
-    **dict.fromkeys(("computed", "given", "omitted", "types", "rank_outside", "opsets"), list),
-    **dict.fromkeys(("dynamic", "extra_outputs"), bool),
+    **dict.fromkeys(("computed", "given", "omitted", "types", "rank_outside", "opsets", "inside"), list),
+    **dict.fromkeys(("dynamic", "extra_outputs", "first_output_read"), bool),
     **dict.fromkeys(("operand", "form"), str),
 }
 _REMARKS: dict[str, type] = {"why": str, "evidence": str, "advice": str, "miscomputes": bool, "rewrite": bool}
@@ -107,6 +107,8 @@ def _restriction(row: Mapping[str, Any]) -> Restriction:
 def _condition(key: str, value: Any) -> Any:
     if key == "types":
         return _types(key, value)
+    if key == "inside":
+        return _operators(key, value, frozenset())
     if key == "form" and value not in FORMS:
         raise unknown_name("form", value, FORMS)
     if key in ("rank_outside", "opsets") and [type(bound) for bound in value] != [int, int]:

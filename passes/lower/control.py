@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import numpy as np
+
 from onnxfix._graph import dtypes
+from onnxfix._graph.edits import rename
 from onnxfix._graph.ir import Graph
 from onnxfix._limits import UNROLLED_NODES, UNROLLED_STEPS
 from onnxfix._rules import F32, Builder, Case, Declined, Outputs, Value, applies, lower, require
+from onnxfix._targets.forms import has_no_trip_count
 
 from ..idioms import concat, take
 
@@ -27,6 +33,25 @@ def if_with_known_condition(g: Builder, x: Value, then_branch: Graph, else_branc
     """Keep the branch that is always taken."""
     applies(x.known is not None)
     return g.inline(then_branch if x.known else else_branch, [])
+
+
+@lower("Loop")
+def loop_without_omitted_inputs(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
+    """State 2^31 - 2 for an endless trip count, and let the body read true for an omitted condition."""
+    running, is_endless = [*inputs, None][1], has_no_trip_count(g.operands)
+    applies(is_endless or not running)
+    if not running:
+        counter, flag, *state = body.inputs
+        true = g.const(np.ones(g.facts[flag.name].static_shape or (), bool)).name
+        # The unused input gets a new name, so that the Loop is checked as a whole, where the condition is never false.
+        body = replace(rename(body, {flag.name: true}), inputs=(counter, replace(flag, name=f"{true}_unused"), *state))
+        g.facts[body.input_names[1]] = g.facts[flag.name]
+        body = body.with_nodes(list(body.nodes), {true: g.constants.pop(true)})
+    if not is_endless:
+        return g.same(body=body)
+    # A parser that reserves room for the scan outputs would take the count at its word.
+    require(len(g.node.outputs) == len(inputs) - 2, "it has scan outputs and no trip count")
+    return g.same(m=g.const(2**31 - 2), body=body)
 
 
 @lower("Loop")

@@ -43,6 +43,13 @@ def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
     return y + along(g, b, 1, y.rank)
 
 
+@lower("ConvTranspose", ignores="*")
+def state_channels(g: Builder, x: Value, w: Value) -> Outputs:
+    """Reshape a dynamic number of channels to the one that the weights dictate."""
+    applies(x.shape and not isinstance(x.shape[1], int))
+    return g.same(x=g.Reshape(x, [0, w.size(0), *[0] * (x.rank - 2)]))
+
+
 @lower(
     "ConvTranspose",
     Case(F32(1, 1, 3, 3), weights(1, 2, 3, 3), strides=[3, 2], output_shape=[10, 6], static=True),

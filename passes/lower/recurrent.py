@@ -33,6 +33,19 @@ def recurrent_time_first(
     return [value and transpose(g, value, swap if index else [2, 0, 1, 3]) for index, value in enumerate(results)]
 
 
+@lower(
+    "LSTM GRU RNN",
+    Case(F32(4, 2, 3), weights(1, 8, 3), weights(1, 8, 2), hidden_size=2, outputs=3),
+    ignores="*",
+)
+def recurrent_sequence_read(g: Builder, inputs: list[Value | None], layout: int) -> Outputs:
+    """Add zero times the sequence to the last state, so that the sequence is in use."""
+    applies(not layout and len(g.node.outputs) > 1)
+    sequence, *states = g.multi(g.node.op, len(g.node.outputs), *inputs, **g.node.attrs)
+    nothing = g.Mul(g.ReduceSum(sequence, [0], keepdims=0), 0)
+    return [g.Identity(sequence), *(state + nothing for state in states)]
+
+
 @dataclass
 class _Cell:
     """One direction. `step` takes the input's share of the gates and the state, and gives the next state."""
