@@ -50,4 +50,5 @@ def remove_dead_code(model: Model, context: Context) -> Outcome | None:
     if graph is model.graph:
         return None
     nodes, constants = (before - after for before, after in zip(_size(model.graph), _size(graph), strict=True))
-    return Outcome(model.with_graph(graph), f"removed {counted(nodes, 'node')} and {counted(constants, 'constant')}")
+    parts = [counted(count, kind) for count, kind in ((nodes, "node"), (constants, "constant")) if count]
+    return Outcome(model.with_graph(graph), f"removed {' and '.join(parts)}")

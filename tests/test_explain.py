@@ -81,6 +81,10 @@ def test_a_message_finds_its_entry_and_a_command_that_parses(name):
         assert finding.rewrite == "no"
 
 
+def test_the_short_form_of_the_add_graph_error_is_known():
+    assert [finding.id for finding in diagnose("attribute 'name' has the wrong type")] == ["add-graph"]
+
+
 @pytest.mark.parametrize("case", json.loads((CASES / "cases.json").read_text()), ids=lambda case: case["name"])
 def test_the_error_of_each_case_is_known(case):
     assert diagnose(case["consumer_error"])

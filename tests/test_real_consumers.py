@@ -124,12 +124,6 @@ RTX_FORMS = {
             y = If<{BRANCH} {{ all, u = GRU<hidden_size = 3>(x, gates, recurrence) }}>(c) }}""",
         [normal(4, 2, 2), normal(1, 2, 3), np.array(True)],
     ),
-    "last state alone, in a loop, for a batch of one": (
-        """g (float[t,1,2] x, float[1,1,3] z, int64 n, bool c) => (float[1,1,3] y) {
-            y = Loop<body = b (int64 i, bool go, float[1,1,3] s) => (bool next, float[1,1,3] u) {
-                next = Identity(c)  all, u = GRU<hidden_size = 3>(x, gates, recurrence, "", "", s) }>(n, "", z) }""",
-        [normal(4, 1, 2), normal(1, 1, 3), np.array(3), np.array(True)],
-    ),
     "uint8 in a branch": (
         f"""g (uint8[1,2,3] x, float[1,2,3] z, bool c) => (float[1,2,3] y) {{
             y = If<{BRANCH} {{ u = Cast<to = 1>(x) }}>(c) }}""",

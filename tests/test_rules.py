@@ -19,7 +19,8 @@ from onnxfix._targets.catalogue import resolve
 from onnxfix._targets.objections import Objection
 
 GENERIC = resolve("generic")
-# Their nodes have subgraphs or sequences, which a case cannot describe; test_control_flow.py has them.
+# A case cannot describe subgraphs, sequences, or a form with only dynamic sizes. test_control_flow.py and
+# test_real_consumers.py have these.
 TESTED_APART = {
     "loop-without-omitted-inputs",
     "state-channels",

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import tensorrt_lint
-from helpers import EXPORTS, assert_close, assert_same, attributes, nodes, normal, ops, opset_of, parse, run
+from helpers import EXPORTS, assert_close, assert_same, attributes, entry, nodes, normal, ops, opset_of, parse, run
 
 from onnxfix import InputError, UnsupportedError, apply_passes
 from onnxfix._targets import catalogue
@@ -236,3 +236,14 @@ def test_the_best_effort_still_repairs_the_rest():
     assert (opset_of(result.model), "Mish" in ops(result.model)) == (13, False)
     assert [blocker["node"] for blocker in result.report["blockers"]] == ["det", "first"]
     assert result.report["check"]["verdict"] == "passed"
+
+
+def test_a_last_state_alone_in_a_loop_is_rewritten_for_rtx():
+    """TensorRT-RTX does not finish building the original, so this cannot be shown there in a quick test."""
+    text = """g (float[t,1,2] x, float[1,1,3] z, int64 n, bool c) => (float[1,1,3] y) {
+        y = Loop<body = b (int64 i, bool go, float[1,1,3] s) => (bool next, float[1,1,3] u) {
+            next = Identity(c)  all, u = GRU<hidden_size = 3>(x, w, r, "", "", s) }>(n, "", z) }"""
+    model = parse(text, w=normal(1, 9, 2), r=normal(1, 9, 3))
+    result = apply_passes(model, "tensorrt:rtx")
+    assert entry(result, "recurrent-sequence-read")["check"]["verdict"] == "passed"
+    assert_same(model, result.model, normal(4, 1, 2), normal(1, 1, 3), np.array(3), np.array(True))
