@@ -247,3 +247,10 @@ def test_a_last_state_alone_in_a_loop_is_rewritten_for_rtx():
     result = apply_passes(model, "tensorrt:rtx")
     assert entry(result, "recurrent-sequence-read")["check"]["verdict"] == "passed"
     assert_same(model, result.model, normal(4, 1, 2), normal(1, 1, 3), np.array(3), np.array(True))
+
+
+def test_a_layer_that_is_written_out_gets_no_other_rewrite_first():
+    text = "g (float[4,1,2] x) => (float[1,1,3] y) { all, y = GRU<hidden_size = 3>(x, w, r) }"
+    result = apply_passes(parse(text, w=normal(1, 9, 2), r=normal(1, 9, 3)), "tvm")
+    assert entry(result, "unroll-recurrent")["check"]["verdict"] == "passed"
+    assert "ReduceSum" not in ops(result.model)

@@ -60,7 +60,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.constants: dict[str, Tensor] = {}
         self.warnings: list[str] = []
-        # Nodes that are only an older spelling of this one, and so have no ways out of their own.
+        # Nodes that are only another spelling of this one, and so have no ways out of their own.
         self.stepped: set[str] = set()
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
@@ -106,7 +106,7 @@ class Builder:
         return [value for value in self._emit(schemas.DIALECT, op, [True] * count, list(inputs), operands) if value]
 
     def at(self, opset: int, op: str, count: int, /, *inputs: Any, **operands: Any) -> list[Value]:
-        """This node in an older opset, where the operator has another name or other operands."""
+        """This node in that opset, under another name or with other operands or outputs. It gets no further rewrite."""
         results = [value for value in self._emit(opset, op, [True] * count, list(inputs), operands) if value]
         self.stepped.add(results[0].name)
         return results
@@ -114,6 +114,10 @@ class Builder:
     def same(self, **changes: Any) -> Results:
         """This node again, with some operands changed, or removed by None. `x` is the first input."""
         return self.rebound(max(self.node.opset, schemas.DIALECT), changes)
+
+    def kept(self, **changes: Any) -> Results:
+        """Like `same`, for a change that is pointless unless the target then takes the node as it is."""
+        return self.rebound(max(self.node.opset, schemas.DIALECT), changes, stepped=True)
 
     def older(self, **changes: Any) -> Results:
         """Like `same`, in the form of the operator's previous version."""

@@ -201,7 +201,7 @@ class _Driver:
 
         def legalize_emitted(new: Node, stepped: bool) -> Patch:
             try:
-                return self._legalize(new, (*path, step))
+                return self._legalize(new, (*path, step), stepped)
             except Declined as declined:
                 if new.op == node.op:
                     raise Declined(next(iter(declined.details), "")) from None

@@ -48,10 +48,10 @@ def loop_without_omitted_inputs(g: Builder, inputs: list[Value | None], body: Gr
         g.facts[body.input_names[1]] = g.facts[flag.name]
         body = body.with_nodes(list(body.nodes), {true: g.constants.pop(true)})
     if not is_endless:
-        return g.same(body=body)
+        return g.kept(body=body)
     # A parser that reserves room for the scan outputs would take the count at its word.
     require(len(g.node.outputs) == len(inputs) - 2, "it has scan outputs and no trip count")
-    return g.same(m=g.const(2**31 - 2), body=body)
+    return g.kept(m=g.const(2**31 - 2), body=body)
 
 
 @lower("Loop")

@@ -47,7 +47,7 @@ def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
 def state_channels(g: Builder, x: Value, w: Value) -> Outputs:
     """Reshape a dynamic number of channels to the one that the weights dictate."""
     applies(x.shape and not isinstance(x.shape[1], int))
-    return g.same(x=g.Reshape(x, [0, w.size(0), *[0] * (x.rank - 2)]))
+    return g.kept(x=g.Reshape(x, [0, w.size(0), *[0] * (x.rank - 2)]))
 
 
 @lower(

@@ -41,7 +41,7 @@ def recurrent_time_first(
 def recurrent_sequence_read(g: Builder, inputs: list[Value | None], layout: int) -> Outputs:
     """Add zero times the sequence to the last state, so that the sequence is in use."""
     applies(not layout and len(g.node.outputs) > 1)
-    sequence, *states = g.multi(g.node.op, len(g.node.outputs), *inputs, **g.node.attrs)
+    sequence, *states = g.at(g.node.opset, g.node.op, len(g.node.outputs), *inputs, **g.node.attrs)
     nothing = g.Mul(g.ReduceSum(sequence, [0], keepdims=0), 0)
     return [g.Identity(sequence), *(state + nothing for state in states)]
 
