@@ -9,7 +9,7 @@ from .class_scores import unzip_class_scores
 from .cleanup import remove_dead_code, remove_identities
 from .edits import cut, fix_sizes, free_batch
 from .fixed_sizes import fix_selected_sizes
-from .float16 import prepare_for_float16
+from .float16 import NEAR_TIES, prepare_for_float16
 from .fold import fold_after_lowering, fold_constants
 from .functions import inline_functions
 from .import_sizes import restate_sizes
@@ -69,7 +69,18 @@ _PIPELINE = (
         avoids_failures=True,
     ),
     Pass("tidy", fold_after_lowering, avoids_failures=True),
-    Pass("float16", prepare_for_float16, asked_by=lambda options: options.fp16 or options.to_fp16),
+    Pass(
+        "float16",
+        prepare_for_float16,
+        asked_by=lambda options: options.fp16 or options.to_fp16,
+        aliases=(
+            Alias(
+                NEAR_TIES,
+                "For a target that computes only in float16: refuse a decision, such as a TopK, that rounding often "
+                "tips. It runs together with float16.",
+            ),
+        ),
+    ),
     Pass("size-arithmetic", restate_size_arithmetic),
     Pass("import-sizes", restate_sizes),
     Pass("names", stabilize_names, Interface.RENAME, asked_by=lambda options: bool(options.rename)),

@@ -218,6 +218,38 @@ def test_a_target_that_computes_in_float16_implies_the_option_and_can_keep_nothi
         onnxfix.apply_passes(model_of(body, feed), target, input_data=feed)
 
 
+@pytest.fixture
+def npu(tmp_path):
+    (tmp_path / "npu.toml").write_text('computes_in = "float16"\n')
+    return tmp_path / "npu.toml"
+
+
+PIXELS = {"x": normal(1, 512, 32)}
+
+
+def test_a_decision_that_float16_often_tips_is_refused_until_it_is_accepted(npu):
+    model = model_of("h = MatMul(x, w)\n y = ArgMax<axis=-1>(h)", PIXELS, result="int64")
+    with pytest.raises(
+        onnxfix.UnsupportedError, match=r"(?s)ArgMax: in float16, near ties.*--skip near-ties"
+    ) as raised:
+        onnxfix.apply_passes(model, npu)
+    assert raised.value.report["remedy"]["options"][-2:] == ["--cut-at", "h"]
+    assert ops(onnxfix.apply_passes(model, npu, skip="near-ties").model) == ["MatMul", "ArgMax"]
+
+
+@pytest.mark.parametrize(
+    ("body", "feed", "result"),
+    [
+        ("h = MatMul(x, w)\n y = ArgMax<axis=-1>(h)", {"x": normal(1, 1, 32)}, "int64"),
+        ("h = MatMul(x, w)\n c = Less(h, zero)\n y = Where(c, zero, h)", PIXELS, "float"),
+    ],
+    ids=["one decision", "the same result either way"],
+)
+def test_a_decision_that_is_seldom_or_harmlessly_tipped_stays(body, feed, result, npu):
+    model = model_of(body, feed, result=result)
+    assert ops(onnxfix.apply_passes(model, npu).model) == ops(model)
+
+
 def test_a_float16_form_that_the_target_gets_wrong_stays_float32():
     model = model_of("h = MatMul(x, w)\n y = Clip(h, zero, one)", {"x": X}, opset=11)
     result = onnxfix.apply_passes(model, "tensorrt:8.0", to_fp16=True)

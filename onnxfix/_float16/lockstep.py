@@ -20,7 +20,7 @@ from onnxfix._check.checker import guarded
 from onnxfix._check.evaluator import CannotRun, Feed, RunFailed
 from onnxfix._check.tolerance import Difference, Tolerance, worst
 from onnxfix._float16.control import Both, run_loop, run_scan
-from onnxfix._float16.decisions import is_decision, is_no_tie
+from onnxfix._float16.decisions import MAGNIFICATIONS, changes, is_decision, is_no_tie, is_often_tipped, magnified
 from onnxfix._float16.kernels import Kernels, is_single, widened
 from onnxfix._float16.operands import SHAPE_READERS, Halved, halved, index_arithmetic, size_arithmetic
 from onnxfix._float16.ranges import Ranges
@@ -44,6 +44,8 @@ class Measurement:
     error: float = 0.0
     # The first decision in which rounding tipped a near tie.
     tie: str = ""
+    # When counting ties: the decisions that rounding tips in many runs, by their first outputs.
+    often_tipped: set[str] = field(default_factory=set)
     # When locating: the nodes at which the error first passed the tolerance.
     suspects: dict[str, str] = field(default_factory=dict)
     # The nodes that ran, by their first outputs.
@@ -64,6 +66,9 @@ class Bench:
     feeds: Sequence[Feed]
     tolerance: Tolerance
     seconds: float | None
+    counts_ties: bool = False
+    # The first outputs of decisions that are to fall the other way somewhere. No decision is then set right.
+    tipping: frozenset[str] = frozenset()
 
     def measure(self, model: Model, kept: Collection[str] = (), locate: bool = False) -> Measurement:
         """`kept` has the first outputs of the nodes that stay float32. Locating starts afresh after each suspect."""
@@ -89,6 +94,8 @@ class _Lockstep:
         self._model = model
         self._tolerance = bench.tolerance
         self._locates = locate
+        self._counts_ties = bench.counts_ties
+        self._tipping = bench.tipping
         self._kernels = Kernels(model, bench.seconds)
         self._constants = model.graph.all_constants()
         facts = facts_of(model)
@@ -206,6 +213,12 @@ class _Lockstep:
         except RunFailed as error:
             self.found.add_fault(node.result, f"{node.op} {node.label!r} fails: {error}", math.inf)
             return dict(exact)
+        if self._tipping:
+            return self._tipped(node, inputs, rounded_inputs, exact) if node.result in self._tipping else rounded
+        if self._counts_ties and any(is_decision(node, result) for result in exact.values()):
+            sides = (self._kernels.run(node, magnified(inputs, rounded_inputs, by)) for by in MAGNIFICATIONS[-2:])
+            if is_often_tipped(sum(changes(node, exact, side) for side in sides)):
+                self.found.often_tipped.add(node.result)
         tipped = [
             name
             for name, result in exact.items()
@@ -224,6 +237,14 @@ class _Lockstep:
             else:
                 self.found.tie = self.found.tie or f"{node.op} {node.label!r}"
         return rounded | {name: exact[name] for name in tipped}
+
+    def _tipped(self, node: Node, inputs: Feed, rounded_inputs: Feed, exact: Feed) -> dict[str, Any]:
+        """The node's results at the least magnification of the rounding error that changes a decision."""
+        for factor in MAGNIFICATIONS:
+            results = self._kernels.run(node, magnified(inputs, rounded_inputs, factor))
+            if changes(node, exact, results):
+                return results
+        return dict(exact)
 
     def _is_on_indices(self, inputs: Feed) -> bool:
         floats = [name for name, value in inputs.items() if is_single(value) and name not in self._constants]

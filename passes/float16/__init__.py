@@ -10,6 +10,8 @@ from onnxfix._pipeline.contract import Context, Outcome
 from .norms import find_norms, tensors_of
 from .scene import Scene
 
+NEAR_TIES = "near-ties"
+
 
 def prepare_for_float16(model: Model, context: Context) -> Outcome | None:
     """With --fp16 or --to-fp16: rewrite what would overflow or vanish in float16, and find what must stay float32.
@@ -18,6 +20,8 @@ def prepare_for_float16(model: Model, context: Context) -> Outcome | None:
     """
     options = context.options
     runs_in_half = options.fp16 or context.target.computes_in == dtypes.FLOAT16
+    if "float16" in context.skipped:
+        return None
     if not (runs_in_half or options.to_fp16):
         return _advice_on_new_norms(model, context)
     from .preparing import prepared

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 from onnxfix._check.tolerance import Tolerance
 from onnxfix._float16.lockstep import Bench, Measurement
@@ -12,6 +15,7 @@ from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._targets.objections import Problem
 
+from . import NEAR_TIES
 from .epsilons import rewrite_epsilons
 from .exponentials import rewrite_exponentials
 from .findings import Findings, with_layer_names
@@ -31,12 +35,14 @@ def prepared(model: Model, context: Context, runs_in_half: bool) -> Outcome | No
     options = context.options
     if not (feeds := context.feeds(model)):
         return None
-    bench = Bench(feeds, _tolerance(context), options.time_limit)
+    is_all_in_half = context.target.computes_in == dtypes.FLOAT16
+    counts_ties = is_all_in_half and NEAR_TIES not in context.skipped
+    bench = Bench(feeds, _tolerance(context), options.time_limit, counts_ties)
     mender = Mender(model, context, bench)
     mender.apply(rewrite_masks(mender.scene))
     if runs_in_half:
         _rewrite_ranges(mender, context)
-    if context.target.computes_in == dtypes.FLOAT16 and (not options.to_fp16 or _is_spoilt(mender.measured)):
+    if is_all_in_half and (not options.to_fp16 or _is_spoilt(mender.measured)):
         return _all_in_half(mender, context, bench)
     if options.to_fp16:
         return convert_where_safe(mender, context, bench)
@@ -88,6 +94,8 @@ def _all_in_half(mender: Mender, context: Context, bench: Bench) -> Outcome:
     if _is_spoilt(mender.measured):
         search.keep_by_error(search.few_nodes)
         blockers = _blockers(search.kept, mender.measured, context)
+    else:
+        blockers = tuple(_near_ties(mender, bench))
     findings = Findings(mender, context, Kept({}, search.kept.hazards), mender.measured, {})
     return findings.outcome(mender.scene.model, blockers)
 
@@ -99,3 +107,16 @@ def _blockers(needed: Kept, measured: Measurement, context: Context) -> tuple[Pr
     found = [Problem.at(hazard.node, f"in float16, {hazard.why}", advice) for hazard in needed.hazards]
     fault = next(iter(measured.faults.values()))
     return tuple(found) or (Problem.of_file("float16", f"float16 has too few digits for this model: {fault}"),)
+
+
+def _near_ties(mender: Mender, bench: Bench) -> Iterator[Problem]:
+    """The decisions that rounding often tips, where that spoils the outputs. Each operator's are tried together."""
+    model = mender.scene.model
+    by_operator = collections.defaultdict(list)
+    for node in model.graph.all_nodes():
+        if node.result in mender.measured.often_tipped:
+            by_operator[node.op].append(node)
+    for nodes in by_operator.values():
+        if _is_spoilt(replace(bench, tipping=frozenset(node.result for node in nodes)).measure(model)):
+            why = "in float16, near ties often fall the other way here, and that changes the outputs"
+            yield from (Problem.at(node, why, f"To accept that, pass --skip {NEAR_TIES}.") for node in nodes)
