@@ -20,7 +20,7 @@ from onnxfix._pipeline.contract import Caveats, Context, Outcome, Part
 from onnxfix._pipeline.interface import Interface
 from onnxfix._rules import Builder
 from onnxfix._rules.builder import Workspace
-from onnxfix._targets.objections import QUANTIZERS, node_objections
+from onnxfix._targets.objections import QUANTIZERS, Problem, node_objections
 
 from .lower.retyping import NARROWING, WRAPPING_OPS, wrapped_like
 from .port_types import CARRIERS, with_port_types
@@ -31,6 +31,10 @@ _TYPED_OPS = frozenset(
     {*QUANTIZERS, "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "ConvInteger"}
     | {"DequantizePacked", "DynamicQuantizeLinear", "MatMulInteger", "Pack", "QLinearConv", "QLinearMatMul", "Unpack"}
 )
+# They are infinite at 1 or -1, and float32 takes the last 2^28 float64 values before that for the point itself.
+_WITH_POLES = frozenset({"Atanh", "Log1p"})
+_AT_A_POLE = "the target has no float64, and in float32 this would be infinite beside its pole"
+_NARROWING_ANYWAY = f"If no value comes that close, pass --passes {NAME},default."
 
 
 def with_carrier_types(model: Model, context: Context) -> Outcome | None:
@@ -47,8 +51,10 @@ def with_carrier_types(model: Model, context: Context) -> Outcome | None:
         carried = model.with_graph(_Carrier(model, carriers).whole(kept=context.target.boundary_types))
     tensors = {name for dtype in carriers for node in users[dtype] for name in node.outputs}
     at_ports = with_port_types(carried, context)
+    poles = _at_poles(users.get(dtypes.DOUBLE, []), context)
+    blockers = tuple(Problem.at(node, _AT_A_POLE, _NARROWING_ANYWAY) for node in poles)
     if not carriers and not at_ports.changes:
-        return None
+        return Outcome(model, blockers=blockers) if blockers else None
     changes = carriers | at_ports.changes
     warnings = list(_interface_warnings(model.graph, at_ports.graph, context.target.title))
     caveats = Caveats(at_ports.conditions, retyped=True)
@@ -57,7 +63,7 @@ def with_carrier_types(model: Model, context: Context) -> Outcome | None:
         caveats = replace(caveats, narrowed_to=frozenset({dtypes.FLOAT}))
     summary = ", ".join(f"{dtypes.name(old)} -> {dtypes.name(new)}" for old, new in changes.items())
     part = Part(NAME, summary, frozenset(tensors | at_ports.tensors), caveats)
-    return Outcome(model.with_graph(at_ports.graph), warnings=tuple(warnings), parts=(part,))
+    return Outcome(model.with_graph(at_ports.graph), warnings=tuple(warnings), blockers=blockers, parts=(part,))
 
 
 def _users_of_missing_types(model: Model, context: Context) -> dict[int, list[Node]]:
@@ -74,12 +80,19 @@ def _should_carry(model: Model, dtype: int, nodes: list[Node], context: Context)
     target = context.target
     if any(node.op in _TYPED_OPS or not schemas.is_standard(node) for node in nodes):
         return False
+    if dtype == dtypes.DOUBLE and _at_poles(nodes, context):
+        return False
     if CARRIERS[dtype] in target.absent_types | target.narrowed_types:
         return False
     if dtype in target.boundary_types:
         return dtype in target.absent_types or not _only_at_the_boundary(model, dtype, nodes, context)
     is_in_interface = any(port.fact.dtype == dtype for port in (*model.graph.inputs, *model.graph.outputs))
     return context.allows(Interface.RETYPE) or not is_in_interface
+
+
+def _at_poles(nodes: list[Node], context: Context) -> list[Node]:
+    is_asked_for = NAME in (context.chosen or ())
+    return [] if is_asked_for else [node for node in nodes if node.kind in _WITH_POLES]
 
 
 def _interface_warnings(before: Graph, after: Graph, title: str) -> Iterator[str]:

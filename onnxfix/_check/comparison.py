@@ -21,6 +21,7 @@ from onnxfix._check.quantized import QuantizedResults
 from onnxfix._check.tolerance import Difference, Tolerance, example_of, nudged, worst
 from onnxfix._check.trial import Trial
 from onnxfix._check.undefined import without_undefined
+from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Condition
 
 _NOISE_MARGIN = 4
@@ -52,6 +53,12 @@ class Finding:
     way_out: Condition | None = None
 
 
+def _is_beyond_float32(value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype != np.float64:
+        return False
+    return bool((np.abs(value[np.isfinite(value)]) > np.finfo(np.float32).max).any())
+
+
 class NewSideInvalid(Exception):
     """The new nodes do not load, although the old ones do."""
 
@@ -72,6 +79,7 @@ class Comparison:
         self.seconds = seconds
         self.conditions = conditions
         self._crashes = crashes
+        self._is_narrowed = dtypes.FLOAT in tolerance.through
         types = (trial.facts[name].dtype for node in trial.region.old for name in (*node.outputs, *node.inputs[:1]))
         self._tolerance = tolerance.after(types)
         self._old = runnable(trial.diff.before, trial.old, feed, seconds)
@@ -92,6 +100,8 @@ class Comparison:
         except RunFailed as error:
             return Finding(Result.LEFT_OUT, reason=str(error))
         if not probe.meets(self.conditions, want) or self._is_taken_by_accident(probe, want):
+            return Finding(Result.LEFT_OUT)
+        if self._is_narrowed and probe.kind is not Kind.REAL and any(map(_is_beyond_float32, want)):
             return Finding(Result.LEFT_OUT)
         try:
             got = self._run(self._new, probe)

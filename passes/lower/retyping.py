@@ -12,7 +12,7 @@ from onnxfix._rules import F16, F64, I8, Builder, Case, Condition, Outputs, Stag
 
 from ..idioms import clip_bounds
 
-NARROWING = "float64 is computed in float32 where the target lacks it: about 7 digits remain instead of 16."
+NARROWING = "float64 is computed in float32 where the target lacks it: about 7 digits remain, and numbers end at 3e38."
 
 # Their results can leave the range of an integer type.
 WRAPPING_OPS = frozenset(
