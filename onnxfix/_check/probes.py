@@ -53,6 +53,7 @@ _WAYS_OUT = {
     Kind.INFINITY: Condition.FINITE,
     Kind.NAN: Condition.NO_NAN,
     Kind.LARGE: Condition.MODERATE,
+    Kind.TINY: Condition.NOT_TINY,
     Kind.BIG_INTEGERS: Condition.INTEGERS_BELOW_2_24,
     Kind.EMPTY: Condition.NOT_EMPTY,
 }
@@ -78,6 +79,8 @@ class Probe:
             return all(-bound < int(array.min()) and int(array.max()) < bound for array in integers)
         if condition is Condition.NOT_EMPTY:
             return self.kind is not Kind.EMPTY
+        if condition is Condition.NOT_TINY:
+            return self.kind is not Kind.TINY
         if condition is Condition.NO_NAN:
             return not any(np.isnan(array).any() for array in floats)
         if condition is Condition.MODERATE:

@@ -12,6 +12,7 @@ class Condition(enum.Enum):
     FINITE = "finite inputs"
     NO_NAN = "inputs without NaN"
     MODERATE = "magnitudes below 10^4"
+    NOT_TINY = "inputs that are not tiny"
     NOT_EMPTY = "inputs that are not empty"
     WITHIN_RANGE = "sizes within --shape-range"
     INTEGERS_BELOW_2_24 = "integers below 2^24"

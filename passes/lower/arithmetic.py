@@ -145,6 +145,8 @@ def float_mod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     if b.known is None or (np.abs(np.frexp(b.known.astype(np.float64))[0]) != 0.5).any():
         g.exact_for(Condition.MODERATE)
         g.warn("Mod of floats is computed from the quotient, so it loses as many digits as the quotient has.")
+    if b.known is None:
+        g.exact_for(Condition.NOT_TINY)
     a = widened(x)
     divisor = widened(b)
     size = g.Abs(a)
