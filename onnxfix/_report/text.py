@@ -214,4 +214,4 @@ def blockers_text(report: Report, notes: Iterable[str] = ()) -> str:
 
 def remedy_lines(remedy: Report) -> tuple[str, str]:
     """A sentence, and the line to paste."""
-    return f"No blocker remains {remedy['how']}:", remedy["command"] or shlex.join(remedy["options"])
+    return f"No blocker remains {remedy['how']}:", remedy["command"] or shlex.join(remedy["options"]) or "(no options)"
