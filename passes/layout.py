@@ -15,7 +15,7 @@ from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._pipeline.interface import Interface
 from onnxfix._pipeline.overridable import OVERRIDING_IR_VERSION, built_into
 from onnxfix._support.wording import counted, first_few
-from onnxfix._targets.objections import fitted_domains, misleading_size_names, needed_ir_version
+from onnxfix._targets.objections import cautions, fitted_domains, misleading_size_names, needed_ir_version
 
 from .computed_outputs import compute_outputs
 from .repair.declarations import confirmed_hints
@@ -24,7 +24,7 @@ from .wiring import copy_shared_constants, read_every_input
 
 def lay_out(model: Model, context: Context) -> Outcome | None:
     """Set the IR version, list weights as inputs for TensorRT 5 and 6, and embed external data where it is not read."""
-    outcome = Outcome(model, warnings=tuple(_narrowing_warnings(model, context)))
+    outcome = Outcome(model, warnings=(*_narrowing_warnings(model, context), *cautions(context.target, model)))
     for job in (
         compute_outputs,
         copy_shared_constants,

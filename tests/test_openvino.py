@@ -2,22 +2,47 @@
 
 import os
 
+import numpy as np
 import pytest
 import run_examples
 from exports import MANIFEST, right_answers
-from helpers import EXPORTS, assert_close, feed_for, parse
+from helpers import EXPORTS, assert_close, feed_for, normal, ops, parse, run
+from judge import difference
 
-from onnxfix import apply_passes
+from onnxfix import UnsupportedError, apply_passes
 from onnxfix._files.load import load
 from onnxfix._pipeline.options import Options
 from onnxfix._runtimes.runtime import connect
-from onnxfix._targets import catalogue
+from onnxfix._targets import catalogue, examples
 
 
 @pytest.fixture(scope="module")
 def openvino():
     with connect(catalogue.resolve("openvino"), Options()) as runtime:
         yield runtime
+
+
+@pytest.fixture(scope="module")
+def without_vnni():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+        with connect(catalogue.resolve("openvino"), Options()) as runtime:
+            outputs(runtime, parse("g (float[1] x) => (float[1] y) { y = Abs(x) }"), normal(1))
+            patch.undo()
+            yield runtime
+
+
+def outputs(runtime, model, *inputs):
+    answer = runtime.run(load(model), [feed_for(model, inputs)])
+    assert answer.symptom is None, answer.said
+    return answer.results[0]
+
+
+def repaired(model, target="openvino"):
+    """A second repair finds nothing left to do."""
+    result = apply_passes(model, target).model
+    assert ops(apply_passes(result, target, no_verify=True).model) == ops(result)
+    return result
 
 
 @pytest.mark.parametrize("name", MANIFEST)
@@ -39,3 +64,90 @@ def test_no_telemetry_is_loaded(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")
     result = apply_passes(parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), "openvino", confirm=True)
     assert result.report["confirmation"]["compared"] and not (tmp_path / "loaded").exists()
+
+
+ON_SOME_VALUES = {"BitShift", "ConvTranspose", "Exp", "Floor", "Greater", "Mod", "NonMaxSuppression", "QuantizeLinear"}
+FAULTS = [
+    each
+    for each in catalogue.resolve("openvino").restrictions
+    if each.miscomputes and not each.warns and ON_SOME_VALUES & set(each.ops)
+]
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.why)
+def test_a_kernel_that_is_wrong_on_some_values_is_avoided(fault, openvino):
+    example = examples.build(fault.example)
+    inputs = example.inputs.values()
+    assert_close(outputs(openvino, repaired(example.model), *inputs), run(example.model, *inputs))
+
+
+@pytest.mark.parametrize("step", ["y = Floor(q)", "y = Ceil(q)", "w = Cast<to=6>(q)  y = Cast<to=1>(w)"])
+def test_a_whole_quotient_stays_whole(step, openvino):
+    model = parse(f"g (float[99,99] x, float[99] z) => (float[99,99] y) {{ q = Div(x, z)  {step} }}")
+    numbers = np.arange(1, 100, dtype=np.float32)
+    inputs = np.outer(numbers, numbers), numbers
+    want = np.broadcast_to(numbers[:, None], (99, 99))
+    assert not np.array_equal(outputs(openvino, model, *inputs)[0], want)
+    np.testing.assert_array_equal(outputs(openvino, repaired(model), *inputs)[0], want)
+
+
+def test_a_computed_overlap_threshold_is_raised_too(openvino):
+    ports = "(float[1,2,4] boxes, float[1,1,2] scores, float[1] overlap) => (int64[n,3] y)"
+    model = parse(f"g {ports} {{ y = NonMaxSuppression(boxes, scores, most, overlap) }}", most=[5])
+    inputs = [[[0, 0, 1, 1], [0, 0, 1, 2]]], [[[0.9, 0.5]]], [0.5]
+    assert outputs(openvino, repaired(model), *inputs)[0].tolist() == [[0, 0, 0], [0, 0, 1]]
+
+
+def quantized(product, shape, largest):
+    body = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  v = DequantizeLinear(w, s, z)"
+    weights = np.random.default_rng(0).integers(-largest, largest + 1, shape).astype(np.int8)
+    ports = "(float[1,16,8,8] x) => (float[a,b,c,d] y)"
+    return parse(f"g {ports} {{ {body}  {product} }}", s=1 / 128, z=np.int8(0), w=weights)
+
+
+@pytest.mark.parametrize(
+    ("product", "shape"),
+    [
+        ("y = Conv(d, v)", (8, 16, 3, 3)),
+        ("r = Relu(d)  y = ConvTranspose(r, v)", (16, 8, 3, 3)),
+        ("t = Transpose(v)  y = MatMul(d, t)", (5, 8)),
+    ],
+)
+def test_int8_products_do_not_saturate_without_vnni(product, shape, without_vnni):
+    model = quantized(product, shape, 127)
+    x = normal(1, 16, 8, 8)
+    assert difference(outputs(without_vnni, model, x), run(model, x))
+    assert_close(outputs(without_vnni, repaired(model), x), run(model, x))
+    assert ops(repaired(model, "openvino:vnni")) == ops(model)
+
+
+def test_weights_of_seven_bits_keep_their_integer_kernel(without_vnni):
+    model = quantized("y = Conv(d, v)", (8, 16, 3, 3), 64)
+    x = normal(1, 16, 8, 8)
+    assert ops(repaired(model)) == ops(model)
+    assert_close(outputs(without_vnni, model, x), run(model, x))
+
+
+def test_the_int8_export_is_right_without_vnni(without_vnni):
+    result = apply_passes(EXPORTS / "qdq_int8_opset17.onnx", "openvino", no_verify=True)
+    inputs, want = right_answers("qdq_int8_opset17.onnx", result.report)
+    assert_close(outputs(without_vnni, result.model, *inputs), want)
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("int32", True), ("float", False)])
+def test_only_a_division_of_integers_gets_the_warning(kind, warns):
+    result = apply_passes(parse(f"g ({kind}[2] x, {kind}[2] z) => ({kind}[2] y) {{ y = Div(x, z) }}"), "openvino")
+    assert any("2^24" in warning for warning in result.report["warnings"]) == warns
+
+
+def test_float64_is_narrowed_beside_a_pole_only_on_request(openvino):
+    model = parse("g (double[2] x) => (double[2] y) { y = Atanh(x) }")
+    with pytest.raises(UnsupportedError, match="--passes element-types,default"):
+        apply_passes(model, "openvino")
+    narrowed = apply_passes(model, "openvino", passes="element-types,default").model
+    assert_close(outputs(openvino, narrowed, [0.5, -0.9]), [np.arctanh([0.5, -0.9])])
+
+
+def test_float64_is_narrowed_although_a_probe_would_overflow(openvino):
+    model = parse("g (double[2] x) => (double[2] y) { y = Exp(x) }")
+    assert_close(outputs(openvino, repaired(model), [0.5, 80]), [np.exp([0.5, 80])])

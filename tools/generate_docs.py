@@ -78,7 +78,9 @@ def _restrictions(family: Family) -> str:
             contributed += 1
             continue
         why = row["why"]
-        if row.get("miscomputes"):
+        if row.get("warns"):
+            why += " (only a warning)"
+        elif row.get("miscomputes"):
             why += ", and gives wrong results without an error"
         evidence = row.get("evidence", family.settings.get("evidence", ""))
         rows.append((" ".join(ops).replace("*", "Any"), row.get("releases", "all"), why, evidence))

@@ -55,14 +55,18 @@ def judged(name: str, texts: list[str], python: str | None = None) -> Iterator[t
 
 
 def contradictions(name: str, python: str | None = None, only: str = "") -> Iterator[str]:
-    """The restrictions whose example the runtime gets right. A runtime that only builds cannot show wrong results."""
+    """The restrictions whose example the runtime gets right.
+
+    A runtime that only builds cannot show wrong results, and this machine need not have the processor of a fault.
+    """
     restrictions = [
         each for each in catalogue.resolve(name).restrictions if each.example and re.search(only, each.example)
     ]
+    restrictions = [each for each in restrictions if "on processors" not in each.why]
     results = dict(judged(name, [each.example for each in restrictions], python))
     for restriction in restrictions:
         result = results.get(restriction.example)
-        if result and not result.symptom and (result.has_run or not restriction.miscomputes):
+        if result and not (result.symptom or result.is_rounding) and (result.has_run or not restriction.miscomputes):
             yield f"{name} gets this right, though it {restriction.why}: {restriction.example}"
 
 

@@ -126,7 +126,7 @@ class Builder:
         """State that the rewrite makes the model much larger or much slower, in a sentence for the user."""
         self.costs.append(Cost(burden, why))
 
-    def const(self, value: Any, dtype: int = 0) -> Value:
+    def const(self, value: Any, dtype: int = 0, stem: str = "const") -> Value:
         if isinstance(value, Value):
             return value
         array = np.asarray(value)
@@ -135,7 +135,7 @@ class Builder:
         if not dtype and not isinstance(value, np.ndarray | np.generic) and array.dtype.kind == "f":
             dtype = dtypes.FLOAT if array.size else dtypes.INT64
         with np.errstate(over="ignore"):
-            return self._store(self._fresh("const"), Tensor(array.astype(dtypes.to_numpy(dtype)) if dtype else array))
+            return self._store(self._fresh(stem), Tensor(array.astype(dtypes.to_numpy(dtype)) if dtype else array))
 
     def weights(self, array: dtypes.Array) -> Value:
         """A constant of any size, for one that restates the model's own weights."""

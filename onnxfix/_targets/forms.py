@@ -15,6 +15,7 @@ from onnxfix._graph.operands import Operands
 from onnxfix._graph.shapes import listed
 from onnxfix._targets.expressions import Expression
 from onnxfix._targets.families import DATA
+from onnxfix._targets.kernel_forms import KERNEL_FORMS
 from onnxfix._targets.parser_forms import PARSER_FORMS
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.whole_numbers import WHOLE_NUMBER_FORMS
@@ -22,6 +23,7 @@ from onnxfix._targets.wiring import WIRING_FORMS
 
 _STATED = tomllib.loads((DATA / "_forms.toml").read_text(encoding="utf-8"))
 FORMS: dict[str, Callable[[Subject], bool]] = {name: Expression(text).holds for name, text in _STATED.items()}
+FORMS.update(KERNEL_FORMS)
 FORMS.update(PARSER_FORMS)
 FORMS.update(WHOLE_NUMBER_FORMS)
 FORMS.update(WIRING_FORMS)

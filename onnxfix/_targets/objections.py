@@ -13,6 +13,7 @@ from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.surroundings import Surroundings
 from onnxfix._targets import conditions
 from onnxfix._targets.import_sizes import size_faults
+from onnxfix._targets.kernel_forms import FUSED_FORMS
 from onnxfix._targets.remedy import Remedy
 from onnxfix._targets.size_arithmetic import size_objections
 from onnxfix._targets.subject import Subject
@@ -130,7 +131,7 @@ def _stated(target: Target, restriction: Restriction, node: Subject) -> Objectio
         conditions.computed(node, restriction),
         remedies,
         of_form=bool(restriction.conditions),
-        is_fused="fed_by" in restriction.conditions,
+        is_fused="fed_by" in restriction.conditions or restriction.conditions.get("form") in FUSED_FORMS,
     )
 
 
@@ -270,3 +271,15 @@ def problems(target: Target, model: Model, allowed: Collection[str] = ()) -> Ite
                 yield Problem.at(node, objection.why, objection.advice)
         elif not target.local_functions:
             yield Problem.at(node, f"{target.title} does not read model-local functions")
+
+
+def cautions(target: Target, model: Model) -> Iterator[str]:
+    """A sentence for each restriction that only warns, if some node meets it."""
+    around = Surroundings(model.graph)
+    for restriction in (each for each in target.restrictions if each.warns):
+        subjects = (
+            Subject(node, facts_of(model), around) for node in model.graph.all_nodes() if restriction.is_on(node.kind)
+        )
+        if found := next((subject.node for subject in subjects if conditions.hold(subject, restriction)), None):
+            place = f"{found.op} {found.label!r}"
+            yield f"{target.title} {restriction.why} (first at {place}). {restriction.advice}".strip()

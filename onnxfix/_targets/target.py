@@ -33,6 +33,12 @@ class Restriction:
     miscomputes: bool = False
     # False where a rewrite would defeat the purpose of the node.
     rewrite: bool = True
+    # True for a fault that only rare values meet, and that no rewrite avoids. It is then no objection.
+    warns: bool = False
+
+    def is_on(self, kind: str) -> bool:
+        """A "*" stands for the operators of the standard domain."""
+        return kind in self.ops or ("*" in self.ops and "." not in kind)
 
 
 class Language(enum.Enum):
@@ -121,8 +127,7 @@ class Target:
         return {}
 
     def restrictions_for(self, kind: str) -> list[Restriction]:
-        """The restrictions on an operator, named with its domain. "*" stands for those of the standard domain."""
+        """The restrictions that object to an operator, which is named with its domain."""
         if kind not in self._by_operator:
-            names = {kind} if "." in kind else {kind, "*"}
-            self._by_operator[kind] = [rule for rule in self.restrictions if not names.isdisjoint(rule.ops)]
+            self._by_operator[kind] = [rule for rule in self.restrictions if rule.is_on(kind) and not rule.warns]
         return self._by_operator[kind]

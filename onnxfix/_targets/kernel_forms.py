@@ -1,0 +1,114 @@
+"""Forms for kernels that are wrong on some values. Each looks back at the nodes that decide which values arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.ir import Node
+from onnxfix._targets.subject import Subject
+
+# Nothing but its name tells a threshold that was raised from one that was meant so.
+RAISED = "raised"
+# Two products of a byte and such a weight still fit int16.
+_SEVEN_BITS = 64
+# A runtime moves a dequantization past these, so that the node behind them gets the bytes.
+_PASSING_BYTES = frozenset(
+    """AveragePool Cast Clip Concat DepthToSpace DequantizeLinear Dropout Expand Flatten Gather GlobalAveragePool
+    GlobalMaxPool Identity LeakyRelu MaxPool Neg Pad PRelu ReduceMax ReduceMean ReduceMin Relu Reshape Resize Slice
+    SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Upsample""".split()  # noqa: SIM905
+)
+_SCALING = frozenset({"Add", "Div", "Mul", "Sub"})
+
+
+def bytes_behind(name: str, facts: Mapping[str, Fact], producer_of: Callable[[str], Node | None]) -> list[Fact]:
+    """The 8-bit tensors that this one is only a scaled or rearranged copy of."""
+    found = []
+    seen = set()
+    pending = [name]
+    while pending:
+        name = pending.pop()
+        if name in seen:
+            continue
+        seen.add(name)
+        if facts[name].dtype in (dtypes.INT8, dtypes.UINT8):
+            found.append(facts[name])
+        elif producer := producer_of(name):
+            computed = [each for each in producer.inputs if each and not facts[each].stored]
+            if producer.kind in _PASSING_BYTES:
+                pending += producer.inputs if producer.kind == "Concat" else producer.inputs[:1]
+            elif producer.kind in _SCALING and len(computed) == 1:
+                pending += computed
+    return found
+
+
+def _factors(node: Subject) -> list[Fact]:
+    """The bytes that a product multiplies bytes by."""
+    data, *others = node.node.inputs
+    factor = others[2] if node.node.op.startswith("QLinear") else others[0]
+    factors = bytes_behind(factor, node.facts, node.around.producer)
+    return factors if factors and bytes_behind(data, node.facts, node.around.producer) else []
+
+
+def bytes_times_full_int8(node: Subject) -> bool:
+    signed = [fact for fact in _factors(node) if fact.dtype == dtypes.INT8]
+    return any(not fact.tensor or (np.abs(fact.tensor.array.astype(np.int16)) > _SEVEN_BITS).any() for fact in signed)
+
+
+def bytes_times_uint8(node: Subject) -> bool:
+    return any(fact.dtype == dtypes.UINT8 for fact in _factors(node))
+
+
+def nan_may_arrive(node: Subject) -> bool:
+    """The first input is anything but Where(IsNaN(x), constant, x)."""
+    choice = node.around.producer(node.node.inputs[0])
+    if choice is None or choice.kind != "Where":
+        return True
+    condition, stand_in, value = choice.inputs
+    test = node.around.producer(condition)
+    return not (test and test.kind == "IsNaN" and test.inputs == (value,) and node.facts[stand_in].stored)
+
+
+def rounds_a_quotient(node: Subject) -> bool:
+    """Of float32. The reciprocal of a power of two is exact."""
+    division = node.around.producer(node.node.inputs[0])
+    if division is None or division.kind != "Div" or node.input(0).dtype != dtypes.FLOAT:
+        return False
+    if node.node.op == "Cast" and node.output().dtype not in dtypes.INTEGERS:
+        return False
+    divisor = node.facts[division.inputs[1]].tensor
+    return not divisor or bool((np.abs(np.frexp(divisor.array)[0]) != 0.5).any())
+
+
+def shift_not_clipped(node: Subject) -> bool:
+    """An amount that may be negative, or reach the width of the type."""
+    width = dtypes.bits(node.input(0).dtype)
+    amounts = [node.input(1)]
+    clip = node.around.producer(node.node.inputs[1])
+    if clip and clip.kind == "Clip" and len(clip.inputs) == 3:
+        amounts = [node.facts[name] for name in clip.inputs[1:]]
+    return not all(fact.tensor and ((fact.tensor.array >= 0) & (fact.tensor.array < width)).all() for fact in amounts)
+
+
+def overlap_threshold_as_given(node: Subject) -> bool:
+    name = node.tensor_name("iou_threshold")
+    producer = node.around.producer(name)
+    return not any(f"/~{RAISED}" in each for each in (name, *(producer.inputs if producer else ())))
+
+
+KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
+    form.__name__.replace("_", "-"): form
+    for form in (
+        bytes_times_full_int8,
+        bytes_times_uint8,
+        nan_may_arrive,
+        overlap_threshold_as_given,
+        rounds_a_quotient,
+        shift_not_clipped,
+    )
+}
+# As with `fed_by`, nodes put in front of the node can end these.
+FUSED_FORMS = ("bytes-times-full-int8", "bytes-times-uint8")
