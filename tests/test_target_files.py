@@ -86,6 +86,41 @@ def test_a_chain_of_producers():
     assert not objects(text, fed_by=["Div"]) and not objects(text, fed_by=["Erf", "Mul"])
 
 
+@pytest.mark.parametrize(
+    ("outputs", "body", "is_tangled"),
+    [
+        ("y", "a = Erf(x)  y = Mul(x, a)", False),
+        ("y", "a = Erf(x)  y = Mul(a, w)", False),
+        ("y", "a = Erf(x)  y = Mul(z, a)", True),
+        ("y, a", "a = Erf(x)  y = Mul(x, a)", True),
+        ("y, b", "a = Erf(x)  b = Abs(a)  y = Mul(x, a)", True),
+    ],
+)
+def test_a_run_is_tangled_by_a_second_source_or_reader(outputs, body, is_tangled):
+    text = f"opset 13 (float[2] x, float[2] z) => ({outputs}) <float[2] w> {{ {body} }}"
+    assert objects(text, ops="Mul", fed_by=["Erf"], tangled=True) == is_tangled
+    assert objects(text, ops="Mul", fed_by=["Erf"], tangled=False) != is_tangled
+
+
+def test_an_expression_on_a_node_further_back():
+    text = "opset 13 (float[2] x) => (y) <float c = {2}> { d = Div(c, x)  e = Erf(d)  y = Add(x, e) }"
+    assert objects(text, fed_by=["Erf", "Div"], feeder_when={"Div": "constant(A)"})
+    assert not objects(text, fed_by=["Erf", "Div"], feeder_when={"Div": "constant(B)"})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"tangled": True}, "needs that key"),
+        ({"fed_by": ["Erf"], "feeder_when": {"Div": "constant(A)"}}, "not in fed_by"),
+        ({"fed_by": ["Div"], "feeder_when": {"Div": "constant(divisor)"}}, "divisor"),
+    ],
+)
+def test_a_mistake_about_a_run(row, message):
+    with pytest.raises(InputError, match=message):
+        objects(PAD, **row)
+
+
 @pytest.fixture
 def target(tmp_path):
     def write(text):

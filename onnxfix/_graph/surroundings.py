@@ -87,6 +87,13 @@ class Surroundings:
     def _unread(self) -> set[str]:
         return {name for node in self._graph.all_nodes() for name in node.outputs} - read_names(self._graph)
 
+    @functools.cached_property
+    def _outputs(self) -> set[str]:
+        return {name for graph in self._graph.graphs() for name in graph.output_names}
+
+    def is_output(self, name: str) -> bool:
+        return self._names.get(name, name) in self._outputs
+
     def is_inside(self, node: Node, op: str) -> bool:
         return (op, self._places.get(node.result, node.result)) in self._nested
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Node
-from onnxfix._graph.surroundings import Surroundings
+from onnxfix._targets import runs
+from onnxfix._targets.expressions import Expression
 from onnxfix._targets.forms import FORMS
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.target import Restriction
@@ -16,6 +17,8 @@ from onnxfix._targets.target import Restriction
 def hold(node: Subject, restriction: Restriction) -> bool:
     for key, wanted in restriction.conditions.items():
         if key in _ON_THE_NODE and not _ON_THE_NODE[key](node, wanted):
+            return False
+        if key == "fed_by" and not _is_fed_by(node, restriction.conditions):
             return False
         if key in _ON_TENSORS and not _ON_TENSORS[key](_tensors(node, restriction), wanted):
             return False
@@ -59,16 +62,23 @@ def _is_not(node: Subject, wanted: Mapping[str, Sequence[Any]]) -> bool:
     )
 
 
-def _is_fed_by(node: Node, chain: Sequence[str], around: Surroundings) -> bool:
-    if not chain:
-        return True
-    producers = [around.producer(name) for name in node.inputs if name]
+def _is_fed_by(node: Subject, conditions: Mapping[str, Any]) -> bool:
     return any(
-        producer and chain[0] in (producer.kind, "*") and _is_fed_by(producer, chain[1:], around)
-        for producer in producers
+        all(_ON_THE_RUN[key](node, before, conditions[key]) for key in conditions if key in _ON_THE_RUN)
+        for before in runs.feeders(node.node, conditions["fed_by"], node.around)
     )
 
 
+def _holds_for_a_feeder(node: Subject, before: Sequence[Node], expressions: Mapping[str, Expression]) -> bool:
+    subjects = (Subject(each, node.facts, node.around) for each in before if each.kind in expressions)
+    return any(expressions[subject.node.kind].holds(subject) for subject in subjects)
+
+
+# These look at the nodes that `fed_by` names.
+_ON_THE_RUN: dict[str, Callable[[Subject, Sequence[Node], Any], bool]] = {
+    "tangled": lambda node, before, wanted: runs.is_tangled(node, before) == wanted,
+    "feeder_when": _holds_for_a_feeder,
+}
 _ON_THE_NODE: dict[str, Callable[[Subject, Any], bool]] = {
     "is": _is,
     "is_not": _is_not,
@@ -79,7 +89,6 @@ _ON_THE_NODE: dict[str, Callable[[Subject, Any], bool]] = {
     "extra_outputs": lambda node, wanted: any(node.node.outputs[1:]) == wanted,
     "first_output_read": lambda node, wanted: node.around.is_read(node.node.outputs[0]) == wanted,
     "inside": lambda node, ops: any(node.around.is_inside(node.node, op) for op in ops),
-    "fed_by": lambda node, chain: _is_fed_by(node.node, chain, node.around),
     "form": lambda node, name: FORMS[name](node),
     "when": lambda node, expression: expression.holds(node),
 }

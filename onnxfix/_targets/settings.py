@@ -111,6 +111,10 @@ def _values(key: str, value: Any) -> dict[str, list[Any]]:
     return {name: each if isinstance(each, list) else [each] for name, each in _typed(key, value, dict).items()}
 
 
+def _expression(key: str, value: Any) -> expressions.Expression:
+    return expressions.parse(_typed(key, value, str))
+
+
 def _form(key: str, value: Any) -> str:
     if _typed(key, value, str) not in FORMS:
         raise unknown_name("form", value, FORMS)
@@ -147,12 +151,13 @@ _CONDITIONS: dict[str, Reader] = {
     **dict.fromkeys(("is", "is_not"), _values),
     **dict.fromkeys(("computed", "given", "omitted", "fed_by"), _words),
     **dict.fromkeys(("rank_outside", "opsets"), _bounds),
-    **dict.fromkeys(("dynamic", "extra_outputs", "first_output_read"), _plain(bool)),
+    **dict.fromkeys(("dynamic", "extra_outputs", "first_output_read", "tangled"), _plain(bool)),
     "types": _types,
     "inside": _operators,
     "operand": _plain(str),
     "form": _form,
-    "when": lambda key, value: expressions.parse(_typed(key, value, str)),
+    "when": _expression,
+    "feeder_when": lambda key, table: {op: _expression(key, text) for op, text in _typed(key, table, dict).items()},
 }
 CONDITION_KEYS = tuple(_CONDITIONS)
 KEYS = (*_SETTINGS, *_USAGE, *_REMARKS, *_CONDITIONS)
@@ -229,7 +234,19 @@ def restriction_of(row: Any, known_operators: Collection[str] = ()) -> Restricti
     # A misspelt operand would make a restriction that never applies.
     for error in _unknown_operands(remarks["ops"], named):
         raise error
+    _require_a_run(conditions)
     return Restriction(conditions=conditions, **remarks)
+
+
+def _require_a_run(conditions: Mapping[str, Any]) -> None:
+    chain = conditions.get("fed_by", ())
+    if "tangled" in conditions and not chain:
+        raise InputError("The key 'tangled' is about the nodes that fed_by names, so it needs that key.")
+    for op, expression in conditions.get("feeder_when", {}).items():
+        if op not in chain:
+            raise InputError(f"feeder_when names {op!r}, which is not in fed_by.")
+        for error in _unknown_operands((op,), expression.operands):
+            raise error
 
 
 def _unknown_operands(ops: tuple[str, ...], names: list[str]) -> Iterator[InputError]:

@@ -42,4 +42,19 @@ def input_among_constants(node: Subject) -> bool:
     return len(others) == 1 and node.around.producer(others[0]) is None
 
 
-WIRING_FORMS: dict[str, Callable[[Subject], bool]] = {"input-among-constants": input_among_constants}
+def reads_an_output(node: Subject) -> bool:
+    return any(map(node.around.is_output, node.node.inputs))
+
+
+def divides_by_another_sum(node: Subject) -> bool:
+    """The divisor is a ReduceSum of something else than the dividend."""
+    dividend, divisor = node.node.inputs
+    total = node.around.producer(divisor)
+    return total is not None and total.kind == "ReduceSum" and total.inputs[0] != dividend
+
+
+WIRING_FORMS: dict[str, Callable[[Subject], bool]] = {
+    "divides-by-another-sum": divides_by_another_sum,
+    "input-among-constants": input_among_constants,
+    "reads-an-output": reads_an_output,
+}
