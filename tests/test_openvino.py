@@ -67,10 +67,11 @@ def test_no_telemetry_is_loaded(tmp_path, monkeypatch):
 
 
 ON_SOME_VALUES = {"BitShift", "ConvTranspose", "Exp", "Floor", "Greater", "Mod", "NonMaxSuppression", "QuantizeLinear"}
+WHEN_FUSED = {"Add", "IsNaN", "Pow"}
 FAULTS = [
     each
     for each in catalogue.resolve("openvino").restrictions
-    if each.miscomputes and not each.warns and ON_SOME_VALUES & set(each.ops)
+    if each.miscomputes and not each.warns and (ON_SOME_VALUES | WHEN_FUSED) & set(each.ops)
 ]
 
 
@@ -79,6 +80,12 @@ def test_a_kernel_that_is_wrong_on_some_values_is_avoided(fault, openvino):
     example = examples.build(fault.example)
     inputs = example.inputs.values()
     assert_close(outputs(openvino, repaired(example.model), *inputs), run(example.model, *inputs))
+
+
+def test_an_exponential_that_is_fused_with_its_operand_keeps_nan(openvino):
+    model = parse("g (float[4] x, float[4] z) => (float[4] y) { d = Sub(x, z)  y = Exp(d) }")
+    (got,) = outputs(openvino, repaired(model), [1, np.nan, 3, -np.inf], [1, 0, 2, 0])
+    np.testing.assert_allclose(got, [1, np.nan, np.e, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("step", ["y = Floor(q)", "y = Ceil(q)", "w = Cast<to=6>(q)  y = Cast<to=1>(w)"])

@@ -63,13 +63,13 @@ def bytes_times_uint8(node: Subject) -> bool:
 
 
 def nan_may_arrive(node: Subject) -> bool:
-    """The first input is anything but Where(IsNaN(x), constant, x)."""
+    """The first input is anything but Where(Equal(x, x), x, constant)."""
     choice = node.around.producer(node.node.inputs[0])
     if choice is None or choice.kind != "Where":
         return True
-    condition, stand_in, value = choice.inputs
+    condition, value, stand_in = choice.inputs
     test = node.around.producer(condition)
-    return not (test and test.kind == "IsNaN" and test.inputs == (value,) and node.facts[stand_in].stored)
+    return not (test and test.kind == "Equal" and set(test.inputs) == {value} and node.facts[stand_in].stored)
 
 
 def rounds_a_quotient(node: Subject) -> bool:

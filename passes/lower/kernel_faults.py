@@ -30,8 +30,8 @@ def greater_as_less(g: Builder, x: Value, b: Value) -> Value:
 @lower("Exp", Case(F32(2, 3)), stage=Stage.SPELLING)
 def exp_around_nan(g: Builder, x: Value) -> Value:
     """Lead NaN past the node, for a kernel that makes a number of it."""
-    is_nan = g.IsNaN(x)
-    return g.Where(is_nan, x, g.kept(x=g.Where(is_nan, 0, x)).first)
+    is_number = g.Equal(x, x)
+    return g.Where(is_number, g.kept(x=g.Where(is_number, x, 0)).first, x)
 
 
 @lower("Conv ConvTranspose Gemm MatMul", stage=Stage.BARRIER, ignores="*")
