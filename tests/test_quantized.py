@@ -16,6 +16,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from onnxfix import UnsupportedError, apply_passes
+from onnxfix._check.evaluator import Evaluator
+from onnxfix._graph.reading import read_model
 
 RTX = "tensorrt:rtx"
 MICROSOFT = ', "com.microsoft": 1'
@@ -272,3 +274,13 @@ def test_a_packed_table(dtype):
 def test_the_flag_changes_nothing_that_the_target_takes():
     model = static()
     assert ops(apply_passes(model, "onnxruntime", dequantize=True).model) == ops(model)
+
+
+@pytest.mark.parametrize("zero_points", ["", ", x_zero, w_zero"])
+def test_the_reference_adds_the_largest_products_exactly(zero_points):
+    """onnxruntime's own kernel saturates on these, on x86 without VNNI."""
+    weights = np.array([[127, -128]] * 64, np.int8)
+    zeros = {"x_zero": np.uint8(0), "w_zero": np.int8(0)}
+    text = f"g (uint8[2,64] x) => (int32[2,2] y) {{ y = MatMulInteger(x, w{zero_points}) }}"
+    (got,) = Evaluator(read_model(parse(text, w=weights, **zeros))).run({"x": np.full((2, 64), 255, np.uint8)})
+    assert got.tolist() == [[64 * 255 * 127, 64 * 255 * -128]] * 2

@@ -12,6 +12,7 @@ import onnxruntime
 from onnx import ModelProto
 
 from onnxfix._check.unpacking import with_unpacked_attention
+from onnxfix._check.unsigned_weights import with_unsigned_weights
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import map_graphs
 from onnxfix._graph.facts import UNKNOWN, Fact
@@ -106,7 +107,7 @@ class Evaluator:
         self._outputs = model.graph.outputs
         self._seconds = seconds
         self._is_random = any(map(schemas.is_random, model.graph.all_nodes()))
-        graph = with_unpacked_attention(model)
+        graph = with_unpacked_attention(with_unsigned_weights(model))
         graph = map_graphs(graph, lambda g: replace(g, nodes=tuple(map(_repeatable, g.nodes)), hints={}))
         model = _with_plain_boundary(model.with_graph(graph))
         self._input_names = model.graph.input_names
