@@ -35,11 +35,13 @@ TESTED_APART = {
     "scan-axes-from-front",
     "scan-with-state",
     "resize-by-phases",
+    "product-in-floats",
+    "refine-quotient",
 }
 # Steps of operators with subgraphs. test_control_flow.py has these.
 STEPS_TESTED_APART = {"If-11", "Loop-11", "Scan-9", "Scan-11"}
 # Every other rule's result must convert down to opset 9.
-OLDEST_OPSET = {"unsigned-operands": 10}
+OLDEST_OPSET = {"unsigned-operands": 10, "raise-overlap-threshold": 10}
 
 
 def runs(table):

@@ -32,6 +32,15 @@ def min_max_to_clip(g: Builder, inputs: list[Value]) -> Value:
     return g.Clip(x, limit, np.inf) if g.node.op == "Max" else g.Clip(x, -np.inf, limit)
 
 
+@lower("Min", Case(F32(2, 3), F32(3), F32(2, 1)))
+def min_by_max(g: Builder, inputs: list[Value]) -> Value:
+    """Negate the Max of the negated floats."""
+    applies(inputs[0].dtype in dtypes.FLOATS)
+    largest = g.Max(*(-value for value in inputs))
+    g.final.add(largest.name)  # What would replace the Max can replace the Min as well.
+    return -largest
+
+
 @lower("Max Min", Case(I64(2, 3), I64(3), I64(2, 1)), Case(F32(2, 3), F32(2, 3), op="Min"))
 def min_max_to_where(g: Builder, inputs: list[Value]) -> Value:
     """Compare and select, which is exact for integers of any size."""
@@ -60,6 +69,14 @@ def absolute(g: Builder, x: Value) -> Value:
 def reciprocal(g: Builder, x: Value) -> Value:
     """1 / x."""
     return 1 / x
+
+
+@lower("Div", Case(const(1.0), F32(2, 3, low=0.5)))
+def one_over(g: Builder, x: Value, b: Value) -> Value:
+    """Reciprocal, where the dividend is 1."""
+    applies(x.dtype in dtypes.FLOATS and x.known is not None and x.known.size == 1 and x.rank <= b.rank)
+    applies(np.all(x.known == 1))
+    return g.Reciprocal(b)
 
 
 @lower("Sign", Case(F32(2, 3)), Case(I32(2, 3)))

@@ -6,9 +6,11 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT64
-from onnxfix._rules import BOOL, F32, I32, I64, Builder, Case, Value, applies, const, lower
+from onnxfix._rules import BOOL, F32, I32, I64, Builder, Case, Value, applies, const, lower, require
 
-from ..idioms import along, arange, dim, dims, from_front, product, reshape, scalar, take
+from ..idioms import along, arange, concat, dim, dims, from_front, product, reshape, scalar, take
+
+_MAX_SLICES = 64
 
 
 def flat_positions(g: Builder, x: Value, indices: Value, axis: int) -> Value:
@@ -111,3 +113,20 @@ def compress(g: Builder, x: Value, condition: Value, axis: int | None) -> Value:
     counts = g.const(np.cumsum([0, *condition.known], dtype=np.int64))
     count = g.Gather(counts, g.Min(size, condition.known.size), axis=0)
     return g.Gather(x, take(g, g.const(condition.known.nonzero()[0]), 0, 0, count), axis=axis)
+
+
+@lower(
+    "Gather",
+    Case(F32(3, 5), [0, 1, 2, -1, 1], axis=1, static=True),
+    Case(F32(4), const(-2, "int64"), static=True),
+    Case(F32(2, 4, 3), [[0, 2], [3, 3]], axis=-2, static=True),
+)
+def gather_by_slices(g: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Join a Slice for each run of constant indices."""
+    applies(indices.known is not None and indices.known.size and 0 not in x.sizes)
+    axis = x.axis(axis)
+    rows = np.ravel(np.asarray(indices.known)) % x.size(axis)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    require(len(runs) <= _MAX_SLICES, f"it would take more than {_MAX_SLICES} slices")
+    joined = concat(g, [take(g, x, axis, int(run[0]), int(run[-1]) + 1) for run in runs], axis)
+    return joined if indices.rank == 1 else g.Reshape(joined, g.const(g.result().sizes, INT64))

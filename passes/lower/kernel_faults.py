@@ -49,7 +49,7 @@ def product_in_floats(g: Builder, x: Value) -> Outputs:
 
 @lower(
     "NonMaxSuppression",
-    Case(F32(1, 6, 4, low=0), F32(1, 2, 6), [4], const([0.25]), static=(2,)),
+    Case(F32(1, 6, 4, low=0), F32(1, 2, 6, low=0.1), [4], const([0.25]), static=(2,)),
     stage=Stage.SPELLING,
     ignores="*",
 )

@@ -118,6 +118,13 @@ def reduce_by_pooling(g: Builder, x: Value, axes: list[int] | None) -> Value:
     return _as_result(g, -g.MaxPool(-image, kernel_shape=[1, length]))
 
 
+@lower("MatMul", Case(F32(2, 3, 1), F32(1, 4), static=True))
+def outer_product(g: Builder, x: Value, b: Value) -> Value:
+    """A column times a row is a broadcast Mul."""
+    applies(min(x.rank, b.rank) > 1 and x.shape[-1] == 1)
+    return x * b
+
+
 @lower("MatMul", Case(weights(3, 4), F32(2, 4, 5), static=True))
 def matmul_transposed(g: Builder, x: Value, b: Value) -> Value:
     """Transpose both operands and the product, so that a constant matrix comes second."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from onnxfix._graph import dtypes
-from onnxfix._rules import F16, F32, Builder, Case, Condition, Outputs, Value, applies, lower, require, weights
+from onnxfix._rules import F16, F32, Builder, Case, Condition, Outputs, Stage, Value, applies, lower, require, weights
 
-from ..idioms import along, dim, dims, reshape, widened
+from ..idioms import along, dim, dims, reshape, reshape_like, widened
 
 _OLD_TENSORRT_EPSILON = 1e-4
 
@@ -84,6 +84,20 @@ def instance_norm_epsilon(g: Builder, x: Value, epsilon: float) -> Outputs:
     factor = 2 ** math.ceil(math.log(_OLD_TENSORRT_EPSILON / epsilon, 4))
     # Old parsers want both operands of one rank.
     return g.same(x=x * reshape(g, g.const([float(factor)]), *[1] * x.rank), epsilon=epsilon * factor**2)
+
+
+@lower(
+    "BatchNormalization InstanceNormalization",
+    Case(F32(2, 3, 5), weights(3), weights(3), op="InstanceNormalization", static=True),
+    Case(F32(2, 3, 2, 4, 5), weights(3), weights(3), weights(3), weights(3) + 2, static=True),
+    stage=Stage.SPELLING,
+    ignores="*",
+)
+def normalize_as_image(g: Builder, x: Value) -> Value:
+    """Lay the spatial axes out as two, between two Reshapes."""
+    applies(x.rank != 4 and x.rank > 1 and not any(g.node.outputs[1:]))
+    image = reshape(g, x, 0, 0, 1, -1)
+    return reshape_like(g, g.kept(x=image).first, x)
 
 
 @lower("InstanceNormalization", Case(F32(2, 3, 4, 5), F32(3), weights(3)))

@@ -198,3 +198,10 @@ def lower_rank(g: Builder) -> Outputs:
 def rank_four(g: Builder) -> Outputs:
     """Work on four axes, between two Reshapes."""
     return in_rank(g, _IMAGE_RANK)
+
+
+@lower(_UNARY, Case(F32(), op="Erf"), Case(F32(), op="LeakyRelu", alpha=0.3), ignores="*")
+def scalar_as_matrix(g: Builder, x: Value) -> Value:
+    """Apply an element-wise function to a matrix of one element."""
+    applies(x.fact.rank == 0)
+    return g.Reshape(g.kept(x=g.Reshape(x, [1, 1])).first, g.const([], dtypes.INT64))

@@ -8,6 +8,8 @@ import numpy as np
 
 from onnxfix._rules import F32, Builder, Case, Outputs, Stage, Value, applies, lower, weights
 
+from ..idioms import take
+
 
 def _pads(g: Builder, x: Value, kernel: list[int]) -> list[int]:
     """The node's pads, also where auto_pad implies them."""
@@ -43,6 +45,11 @@ def explicit_pads(g: Builder, x: Value, auto_pad: str, kernel_shape: list[int] |
     return g.kept(auto_pad=None, pads=_pads(g, x, kernel), kernel_shape=kernel)
 
 
+def _padded(g: Builder, x: Value, pads: list[int]) -> Value:
+    count = len(pads) // 2
+    return g.Pad(x, [0, 0, *pads[:count], 0, 0, *pads[count:]])
+
+
 def _shares_inside(size: int, before: int, after: int, kernel: int, stride: int) -> np.ndarray:
     """For each window along one axis, the part of it that is not padding."""
     starts = np.arange(-before, size + after - kernel + 1, stride)
@@ -66,8 +73,7 @@ def pad_before_averaging(
     count = len(kernel_shape)
     before = pads[:count]
     after = pads[count:]
-    padded = g.Pad(x, [0, 0, *before, 0, 0, *after])
-    averages = g.kept(x=padded, auto_pad=None, pads=None, count_include_pad=None).first
+    averages = g.kept(x=_padded(g, x, pads), auto_pad=None, pads=None, count_include_pad=None).first
     if count_include_pad:
         return averages
     sizes = [x.size(axis) for axis in range(2, x.rank)]
@@ -75,3 +81,37 @@ def pad_before_averaging(
     inside = functools.reduce(np.multiply.outer, shares)
     applies(inside.all())
     return averages * g.const(1 / inside[None, None], x.dtype)
+
+
+@lower(
+    "Conv",
+    Case(F32(1, 2, 6, 5), weights(3, 2, 3, 3), pads=[1, 0, 1, 2], strides=[2, 1]),
+    Case(F32(1, 2, 1, 5), weights(2, 1, 3, 3), group=2, auto_pad="SAME_LOWER", static=True),
+    stage=Stage.SPELLING,
+    ignores="*",
+)
+def pad_before_convolving(g: Builder, x: Value, w: Value) -> Outputs:
+    """Pad with zeros first."""
+    kernel = w.sizes[2:]
+    pads = _pads(g, x, kernel)
+    applies(any(pads))
+    return g.kept(x=_padded(g, x, pads), auto_pad=None, pads=None, kernel_shape=kernel)
+
+
+@lower(
+    "Conv",
+    Case(F32(1, 2, 6, 5), weights(3, 2, 1, 1), strides=[2, 3]),
+    Case(F32(1, 2, 5, 5), weights(3, 2, 1, 1), strides=[2, 1], pads=[1, 0, 1, 2]),
+    ignores="*",
+)
+def slice_before_convolving(g: Builder, x: Value, w: Value, strides: list[int] | None) -> Outputs:
+    """For a kernel of one pixel, take the strides as the steps of a Slice."""
+    kernel = w.sizes[2:]
+    applies(strides and max(strides) > 1 and max(kernel) == 1)
+    pads = _pads(g, x, kernel)
+    if any(pads):
+        x = _padded(g, x, pads)
+    for axis, stride in enumerate(strides or (), 2):
+        if stride > 1:
+            x = take(g, x, axis, 0, step=stride)
+    return g.kept(x=x, auto_pad=None, pads=None, strides=None)
