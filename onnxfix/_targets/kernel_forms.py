@@ -21,6 +21,8 @@ _PASSING_BYTES = frozenset(
     GlobalMaxPool Identity LeakyRelu MaxPool Neg Pad PRelu ReduceMax ReduceMean ReduceMin Relu Reshape Resize Slice
     SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Upsample""".split()  # noqa: SIM905
 )
+# A runtime does not merge these into the node before them.
+_KERNELS_OF_THEIR_OWN = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "Transpose"})
 _SCALING = frozenset({"Add", "Div", "Mul", "Sub"})
 
 
@@ -99,11 +101,26 @@ def overlap_threshold_as_given(node: Subject) -> bool:
     return not any(f"/~{RAISED}" in each for each in (name, *(producer.inputs if producer else ())))
 
 
+def follows_reduced_sequences(node: Subject) -> bool:
+    """Only steps on one computed tensor lie between this node and a reduction of several [channels, length] items."""
+    step: Node | None = node.node
+    while step and step.kind not in _KERNELS_OF_THEIR_OWN:
+        computed = [name for name in step.inputs if name and not node.facts[name].stored]
+        if len(computed) != 1:
+            return False
+        if step.kind.startswith(("Reduce", "Global")):
+            shape = node.facts[computed[0]].shape or ()
+            return len(shape) == 3 and shape[0] != 1
+        step = node.around.producer(computed[0])
+    return False
+
+
 KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
     form.__name__.replace("_", "-"): form
     for form in (
         bytes_times_full_int8,
         bytes_times_uint8,
+        follows_reduced_sequences,
         nan_may_arrive,
         overlap_threshold_as_given,
         rounds_a_quotient,
@@ -111,4 +128,4 @@ KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
     )
 }
 # As with `fed_by`, nodes put in front of the node can end these.
-FUSED_FORMS = ("bytes-times-full-int8", "bytes-times-uint8")
+FUSED_FORMS = ("bytes-times-full-int8", "bytes-times-uint8", "follows-reduced-sequences", "lies-in-an-output")
