@@ -78,6 +78,30 @@ def test_a_run_of_nodes_that_opencv_fuses_wrongly_is_broken_up(fusion, opencv):
     assert_close(opencv(repaired, inputs), run(example.model, *inputs))
 
 
+def test_no_repaired_example_fails_in_opencv():
+    assert list(run_examples.failed_repairs("opencv")) == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = HardSigmoid<alpha = 0.16666667, beta = 0.5>(x)  y = Mul(x, a)",
+        "a = Softplus(x)  t = Tanh(a)  y = Mul(x, t)",
+        """m = ReduceMean<axes = [-1]>(x)  c = Sub(x, m)  p = Pow(c, two)  v = ReduceMean<axes = [-1]>(p)
+        a = Add(v, two)  s = Sqrt(a)  d = Div(c, s)  u = Mul(d, row)  y = Add(u, row)""",
+        """r = Reshape(x, groups)  n = InstanceNormalization(r, pair, pair)  t = Reshape(n, back)
+        u = Mul(t, channels)  y = Add(u, channels)""",
+    ],
+)
+def test_a_run_that_opencv_fuses_rightly_is_left_alone(body, opencv):
+    weights = {"two": np.float32(2), "row": normal(5), "pair": np.ones(2, np.float32), "channels": normal(4, 1, 1)}
+    weights |= {"groups": [1, 2, 30], "back": [1, 4, 3, 5]}
+    model = parse(f"g (float[1,4,3,5] x) => (float[1,4,3,5] y) {{ {body} }}", opset=13, **weights)
+    repaired = apply_passes(model, "opencv").model
+    assert ops(repaired) == ops(model)
+    assert_close(opencv(repaired, [normal(1, 4, 3, 5)]), run(model, normal(1, 4, 3, 5)))
+
+
 def test_the_printed_usage_runs(cli):
     name = "classifier_argmax_opset18.onnx"
     code, said = cli(EXPORTS / name, "out.onnx", "--target", "opencv")

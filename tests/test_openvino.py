@@ -59,6 +59,10 @@ def test_the_examples_fail_in_openvino():
     assert list(run_examples.contradictions("openvino")) == []
 
 
+def test_no_repaired_example_fails_in_openvino():
+    assert list(run_examples.failed_repairs("openvino")) == []
+
+
 def test_no_telemetry_is_loaded(tmp_path, monkeypatch):
     (tmp_path / "openvino_telemetry.py").write_text(f"open({str(tmp_path / 'loaded')!r}, 'w')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")

@@ -24,10 +24,11 @@ def test_an_old_onnxruntime_computes_the_repaired_export(name, target):
     assert confirmation["compared"] and confirmation["runtime"].startswith(target.replace(":", " ") + ".")
 
 
+NEAR_TIES = [name for name in MANIFEST if name.startswith("stereo")]
 REFUSED = {
     "opencv:4.8": {"if_loop_opset17.onnx", "yolo_head_opset17.onnx"},
     "opencv:4.14": {"if_loop_opset17.onnx"},
-    "rknn": {"if_loop_opset17.onnx", "qdq_int8_opset17.onnx"},
+    "rknn": {"if_loop_opset17.onnx", "qdq_int8_opset17.onnx", "yolo_head_opset17.onnx", *NEAR_TIES},
 }
 
 
@@ -43,9 +44,10 @@ def test_a_runtime_with_static_sizes_computes_the_repaired_export(name, target):
         assert apply_passes(EXPORTS / name, target, **options).report["confirmation"]["compared"]
 
 
-@pytest.mark.parametrize("target", REFUSED)
-def test_the_examples_of_the_restrictions_fail(target):
+@pytest.mark.parametrize("target", ["opencv:4.6", *REFUSED])
+def test_the_examples_of_the_restrictions_fail_until_they_are_repaired(target):
     assert list(run_examples.contradictions(target, python_of(target))) == []
+    assert list(run_examples.failed_repairs(target, python_of(target))) == []
 
 
 def test_what_rknn_simulates_and_cannot_lower_is_a_fault():

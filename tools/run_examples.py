@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import functools
 import re
 import sys
@@ -18,6 +19,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from onnxfix import OnnxFixError, apply_passes
 from onnxfix._check.tolerance import Tolerance
 from onnxfix._graph.reading import read_model
 from onnxfix._measure.trials import stamped
@@ -42,12 +44,17 @@ def candidate_of(judge: Judge, text: str) -> Candidate:
     return _CANDIDATES[text]
 
 
+@contextlib.contextmanager
+def judge_for(name: str, python: str | None = None, seconds: int = SECONDS) -> Iterator[Judge]:
+    options = Options.parse({"runtime_python": python, "time_limit": seconds})
+    with connect(catalogue.resolve(name), options) as runtime:
+        yield Judge(runtime, options)
+
+
 def judged(name: str, texts: list[str], python: str | None = None) -> Iterator[tuple[str, Judgement]]:
     """What the target's runtime does with each example whose opset it takes."""
     target = catalogue.resolve(name)
-    options = Options.parse({"runtime_python": python, "time_limit": SECONDS})
-    with connect(target, options) as runtime:
-        judge = Judge(runtime, options)
+    with judge_for(name, python) as judge:
         for text in dict.fromkeys(texts):
             candidate = candidate_of(judge, text)
             if candidate.model.opset <= target.max_opset:
@@ -68,6 +75,25 @@ def contradictions(name: str, python: str | None = None, only: str = "") -> Iter
         result = results.get(restriction.example)
         if result and not (result.symptom or result.is_rounding) and (result.has_run or not restriction.miscomputes):
             yield f"{name} gets this right, though it {restriction.why}: {restriction.example}"
+
+
+def judged_repair(judge: Judge, name: str, text: str) -> Judgement | None:
+    """What the runtime does with the repaired example. None if onnxfix refuses it, or removes an output."""
+    try:
+        result = apply_passes(examples.build(text).model, name, no_verify=True)
+    except OnnxFixError:
+        return None
+    if result.report["removed_outputs"]:
+        return None
+    return judge.judge(replace(candidate_of(judge, text), model=read_model(result.model)))
+
+
+def failed_repairs(name: str, python: str | None = None) -> Iterator[str]:
+    """The examples that onnxfix repairs, and that the runtime then still gets wrong."""
+    with judge_for(name, python) as judge:
+        for text in (each.example for each in catalogue.resolve(name).restrictions if not each.warns):
+            if (judgement := judged_repair(judge, name, text)) and judgement.symptom:
+                yield f"{name} fails on the repair of {text}: {judgement.said}"
 
 
 def print_spans(family: families.Family, interpreters: Mapping[str, str], only: str) -> None:
