@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-torch test-floors test-runtimes docs conformance corpus mutants advice examples
-.PHONY: bench scaling zoo clean
+.PHONY: fuzz bench scaling zoo clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
@@ -67,6 +67,15 @@ advice: $(VENV)/.test
 examples: $(VENV)/.test
 	@for target in onnxruntime tvm opencv:5.1 openvino; do $(BIN)/python tools/run_examples.py $$target || exit; done
 	$(BIN)/python tools/tensorrt_examples.py
+
+# Random graphs, repaired and run. It goes on after a target with failures.
+FUZZ ?= --first 10000 --count 1000
+fuzz: $(VENV)/.test
+	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.6 opencv-4.8 opencv-4.14 rknn
+	@status=0; for target in opencv:5.1 openvino; do $(BIN)/python tools/fuzz.py $$target $(FUZZ) || status=1; done; \
+	for target in opencv:4.6 opencv:4.8 opencv:4.14 rknn; do \
+		$(BIN)/python tools/fuzz.py $$target --python $(RUNTIME_ENVS)/$$(echo $$target | tr : -)/bin/python $(FUZZ) \
+		|| status=1; done; exit $$status
 
 bench: $(VENV)/.bench .cache/torchvision/.ready
 	.cache/torchvision/bin/python tools/make_models.py .cache resnet50 vit_b_16

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+import random_graphs
 import run_examples
 from exports import MANIFEST, inputs_for, right_answers, static_shapes
 from helpers import EXPORTS, assert_close, assert_same, feed_for, normal, ops, parse, run
@@ -80,6 +81,13 @@ def test_a_run_of_nodes_that_opencv_fuses_wrongly_is_broken_up(fusion, opencv):
 
 def test_no_repaired_example_fails_in_opencv():
     assert list(run_examples.failed_repairs("opencv")) == []
+
+
+def test_opencv_computes_repaired_random_graphs():
+    texts = [random_graphs.example(random_graphs.steps_of(seed, 8)) for seed in range(40)]
+    with run_examples.judge_for("opencv") as judge:
+        judgements = [run_examples.judged_repair(judge, "opencv", text) for text in texts]
+    assert [each.said for each in judgements if each.symptom or not each.has_run] == []
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnxfix import OnnxFixError, apply_passes
+from onnxfix import UnsupportedError, apply_passes
 from onnxfix._check.tolerance import Tolerance
 from onnxfix._graph.reading import read_model
 from onnxfix._measure.trials import stamped
@@ -81,7 +81,7 @@ def judged_repair(judge: Judge, name: str, text: str) -> Judgement | None:
     """What the runtime does with the repaired example. None if onnxfix refuses it, or removes an output."""
     try:
         result = apply_passes(examples.build(text).model, name, no_verify=True)
-    except OnnxFixError:
+    except UnsupportedError:
         return None
     if result.report["removed_outputs"]:
         return None
