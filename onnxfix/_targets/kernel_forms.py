@@ -13,6 +13,8 @@ from onnxfix._targets.subject import Subject
 
 # Nothing but its name tells a threshold that was raised from one that was meant so.
 RAISED = "raised"
+# Its exponential fits float32.
+LARGEST_EXPONENT = 80
 # Two products of a byte and such a weight still fit int16.
 _SEVEN_BITS = 64
 # A runtime moves a dequantization past these, so that the node behind them gets the bytes.
@@ -74,6 +76,17 @@ def nan_may_arrive(node: Subject) -> bool:
     return not (test and test.kind == "Equal" and set(test.inputs) == {value} and node.facts[stand_in].stored)
 
 
+def overflow_would_show(node: Subject) -> bool:
+    """No Clip keeps the exponential finite, and not only a Tanh reads the result, which makes 1 of infinity."""
+    clip = node.around.producer(node.node.inputs[0])
+    if clip and clip.kind == "Clip":
+        highest = Subject(clip, node.facts, node.around).entries("max") or [None]
+        if highest[0] is not None and highest[0] <= LARGEST_EXPONENT:
+            return False
+    result = node.node.result
+    return node.around.is_output(result) or {reader.kind for reader in node.around.readers(result)} != {"Tanh"}
+
+
 def rounds_a_quotient(node: Subject) -> bool:
     """Of float32. The reciprocal of a power of two is exact."""
     division = node.around.producer(node.node.inputs[0])
@@ -122,6 +135,7 @@ KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
         bytes_times_uint8,
         follows_reduced_sequences,
         nan_may_arrive,
+        overflow_would_show,
         overlap_threshold_as_given,
         rounds_a_quotient,
         shift_not_clipped,

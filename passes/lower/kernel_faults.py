@@ -9,7 +9,7 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Node
 from onnxfix._rules import F32, I32, Builder, Burden, Case, Outputs, Stage, Value, applies, const, lower
-from onnxfix._targets.kernel_forms import RAISED, bytes_behind
+from onnxfix._targets.kernel_forms import LARGEST_EXPONENT, RAISED, bytes_behind
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 _NEXT_AFTER_ONE = 1 + float(np.finfo(np.float32).eps)
@@ -32,6 +32,13 @@ def exp_around_nan(g: Builder, x: Value) -> Value:
     """Lead NaN past the node, for a kernel that makes a number of it."""
     is_number = g.Equal(x, x)
     return g.Where(is_number, g.kept(x=g.Where(is_number, x, 0)).first, x)
+
+
+@lower("Softplus", Case(F32(2, 3, low=-200, high=200)), stage=Stage.SPELLING)
+def softplus_below_overflow(g: Builder, x: Value) -> Value:
+    """Clip the operand, for a kernel whose exponential overflows. Above that bound, the result is the operand."""
+    applies(x.dtype == dtypes.FLOAT)
+    return g.Max(x, g.kept(x=g.Clip(x, -np.inf, LARGEST_EXPONENT)).first)
 
 
 @lower("Conv ConvTranspose Gemm MatMul", stage=Stage.BARRIER, ignores="*")
