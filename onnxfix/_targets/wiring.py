@@ -50,7 +50,11 @@ def reads_a_scalar_input(node: Subject) -> bool:
 
 
 def reads_an_output(node: Subject) -> bool:
-    return any(map(node.around.is_output, node.node.inputs))
+    """Also by way of Reshapes, which a runtime may merge away."""
+    names = list(node.node.inputs)
+    while names and (producer := node.around.producer(names[0])) and producer.kind == "Reshape":
+        names.insert(0, producer.inputs[0])
+    return any(map(node.around.is_output, names))
 
 
 def divides_by_another_sum(node: Subject) -> bool:
