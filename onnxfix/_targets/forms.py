@@ -15,11 +15,11 @@ from onnxfix._graph.operands import Operands
 from onnxfix._graph.shapes import listed
 from onnxfix._targets.expressions import Expression
 from onnxfix._targets.families import DATA
-from onnxfix._targets.kernel_forms import KERNEL_FORMS
+from onnxfix._targets.kernel_forms import FUSED_KERNEL_FORMS, KERNEL_FORMS
 from onnxfix._targets.parser_forms import PARSER_FORMS
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.whole_numbers import WHOLE_NUMBER_FORMS
-from onnxfix._targets.wiring import WIRING_FORMS
+from onnxfix._targets.wiring_forms import FUSED_WIRING_FORMS, WIRING_FORMS
 
 _STATED = tomllib.loads((DATA / "_forms.toml").read_text(encoding="utf-8"))
 FORMS: dict[str, Callable[[Subject], bool]] = {name: Expression(text).holds for name, text in _STATED.items()}
@@ -27,6 +27,7 @@ FORMS.update(KERNEL_FORMS)
 FORMS.update(PARSER_FORMS)
 FORMS.update(WHOLE_NUMBER_FORMS)
 FORMS.update(WIRING_FORMS)
+FUSED_FORMS = (*FUSED_KERNEL_FORMS, *FUSED_WIRING_FORMS)
 
 
 def _form(predicate: Callable[[Operands], bool]) -> Callable[[Operands], bool]:

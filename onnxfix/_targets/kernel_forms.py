@@ -142,10 +142,4 @@ KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
     )
 }
 # As with `fed_by`, nodes put in front of the node can end these.
-FUSED_FORMS = (
-    "bytes-times-full-int8",
-    "bytes-times-uint8",
-    "follows-reduced-sequences",
-    "lies-in-an-output",
-    "reads-an-output",
-)
+FUSED_KERNEL_FORMS = ("bytes-times-full-int8", "bytes-times-uint8", "follows-reduced-sequences")

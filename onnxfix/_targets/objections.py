@@ -12,8 +12,8 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.surroundings import Surroundings
 from onnxfix._targets import conditions
+from onnxfix._targets.forms import FUSED_FORMS
 from onnxfix._targets.import_sizes import size_faults
-from onnxfix._targets.kernel_forms import FUSED_FORMS
 from onnxfix._targets.remedy import Remedy
 from onnxfix._targets.size_arithmetic import size_objections
 from onnxfix._targets.subject import Subject
