@@ -18,6 +18,10 @@ def python_of(target):
 @pytest.mark.parametrize("target", ["onnxruntime:1.1", "onnxruntime:1.10"])
 @pytest.mark.parametrize("name", MANIFEST)
 def test_an_old_onnxruntime_computes_the_repaired_export(name, target):
+    if name.startswith("qdq") and target == "onnxruntime:1.10" and "vnni" not in Path("/proc/cpuinfo").read_text():
+        with pytest.raises(UnsupportedError, match="gives other outputs"):
+            apply_passes(EXPORTS / name, target, runtime_python=python_of(target), no_retry=True)
+        return
     confirmation = apply_passes(EXPORTS / name, target, runtime_python=python_of(target), no_retry=True).report[
         "confirmation"
     ]

@@ -284,3 +284,11 @@ def test_the_reference_adds_the_largest_products_exactly(zero_points):
     text = f"g (uint8[2,64] x) => (int32[2,2] y) {{ y = MatMulInteger(x, w{zero_points}) }}"
     (got,) = Evaluator(read_model(parse(text, w=weights, **zeros))).run({"x": np.full((2, 64), 255, np.uint8)})
     assert got.tolist() == [[64 * 255 * 127, 64 * 255 * -128]] * 2
+
+
+def test_full_int8_weights_get_a_warning_for_onnxruntime():
+    def warnings(**options):
+        return " ".join(apply_passes(static(**options), "onnxruntime", no_verify=True).report["warnings"])
+
+    assert "without VNNI" in warnings()
+    assert "without VNNI" not in warnings(reduce_range=True)
