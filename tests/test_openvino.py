@@ -23,7 +23,7 @@ def openvino():
 
 
 @pytest.fixture(scope="module")
-def without_vnni():
+def on_avx2():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
         with connect(catalogue.resolve("openvino"), Options()) as runtime:
@@ -86,6 +86,16 @@ def test_a_kernel_that_is_wrong_on_some_values_is_avoided(fault, openvino):
     assert_close(outputs(openvino, repaired(example.model), *inputs), run(example.model, *inputs))
 
 
+def test_a_value_survives_its_test_for_nan_without_avx512(on_avx2):
+    body = "d = Sub(x, z)  n = IsNaN(d)  y = Where(n, zero, d)"
+    model = parse(f"g (float[2,8] x, float[2,8] z) => (float[2,8] y) {{ {body} }}", zero=0.0)
+    x, z = normal(2, 8), np.ones((2, 8), np.float32)
+    x[0, 0] = np.nan
+    want = [np.nan_to_num(x - z)]
+    assert difference(outputs(on_avx2, model, x, z), want)
+    assert_close(outputs(on_avx2, repaired(model), x, z), want)
+
+
 def test_an_exponential_that_is_fused_with_its_operand_keeps_nan(openvino):
     model = parse("g (float[4] x, float[4] z) => (float[4] y) { d = Sub(x, z)  y = Exp(d) }")
     (got,) = outputs(openvino, repaired(model), [1, np.nan, 3, -np.inf], [1, 0, 2, 0])
@@ -124,25 +134,25 @@ def quantized(product, shape, largest):
         ("t = Transpose(v)  y = MatMul(d, t)", (5, 8)),
     ],
 )
-def test_int8_products_do_not_saturate_without_vnni(product, shape, without_vnni):
+def test_int8_products_do_not_saturate_without_vnni(product, shape, on_avx2):
     model = quantized(product, shape, 127)
     x = normal(1, 16, 8, 8)
-    assert difference(outputs(without_vnni, model, x), run(model, x))
-    assert_close(outputs(without_vnni, repaired(model), x), run(model, x))
+    assert difference(outputs(on_avx2, model, x), run(model, x))
+    assert_close(outputs(on_avx2, repaired(model), x), run(model, x))
     assert ops(repaired(model, "openvino:vnni")) == ops(model)
 
 
-def test_weights_of_seven_bits_keep_their_integer_kernel(without_vnni):
+def test_weights_of_seven_bits_keep_their_integer_kernel(on_avx2):
     model = quantized("y = Conv(d, v)", (8, 16, 3, 3), 64)
     x = normal(1, 16, 8, 8)
     assert ops(repaired(model)) == ops(model)
-    assert_close(outputs(without_vnni, model, x), run(model, x))
+    assert_close(outputs(on_avx2, model, x), run(model, x))
 
 
-def test_the_int8_export_is_right_without_vnni(without_vnni):
+def test_the_int8_export_is_right_without_vnni(on_avx2):
     result = apply_passes(EXPORTS / "qdq_int8_opset17.onnx", "openvino", no_verify=True)
     inputs, want = right_answers("qdq_int8_opset17.onnx", result.report)
-    assert_close(outputs(without_vnni, result.model, *inputs), want)
+    assert_close(outputs(on_avx2, result.model, *inputs), want)
 
 
 @pytest.mark.parametrize(("kind", "warns"), [("int32", True), ("float", False)])
