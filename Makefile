@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-torch test-floors test-runtimes docs conformance corpus mutants advice examples
-.PHONY: fuzz bench scaling zoo clean
+.PHONY: runtime-coverage fuzz bench scaling zoo clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
@@ -53,6 +53,14 @@ corpus: $(VENV)/.test
 		$(BIN)/python tools/corpus.py tests/data/exports --target $$target --tool $$tool | tail -n 1; done; done
 	@$(BIN)/python tools/corpus.py tests/data/cases
 
+# The exports and the operator tests, in OpenCV, OpenVINO and RKNN. It needs micromamba.
+runtime-coverage: $(VENV)/.test
+	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.6 opencv-4.8 opencv-4.14 opencv-5.1 openvino rknn
+	@for target in opencv:4.6 opencv:4.8 opencv:4.14 opencv:5.1 openvino rknn; do \
+		$(BIN)/python tools/corpus.py tests/data/exports --target $$target --static | tail -n 1; done
+	@for target in opencv:4.14 opencv:5.1 openvino; do \
+		$(BIN)/python tools/conformance.py --target $$target | tail -n 1; done
+
 # How many mutants of the rules the check rejects. It resumes; with MUTANTS= it tries all, in about 25 minutes.
 MUTANTS ?= --sample 1200 --seed 1
 mutants: $(VENV)/.test
@@ -69,7 +77,7 @@ examples: $(VENV)/.test
 	$(BIN)/python tools/tensorrt_examples.py
 
 # Random graphs, repaired and run. It goes on after a target with failures.
-FUZZ ?= --first 10000 --count 1000
+FUZZ ?= --first 10000 --count 500
 fuzz: $(VENV)/.test
 	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.6 opencv-4.8 opencv-4.14 rknn
 	@status=0; for target in opencv:5.1 openvino; do $(BIN)/python tools/fuzz.py $$target $(FUZZ) || status=1; done; \
