@@ -91,6 +91,13 @@ def test_a_scale_that_is_broadcast_in_tvm(scale):
     repaired_and_confirmed(text, "tvm")
 
 
+@pytest.mark.parametrize(("shape", "axis"), [("8", -1), ("3,8", 0), ("2,3,8", -3)])
+def test_a_normalization_over_all_axes_in_tvm(shape, axis):
+    pytest.importorskip("tvm")
+    text = f"opset 23 (float[{shape}] x) => (y) <float[{shape}] w> {{ y = RMSNormalization<axis = {axis}>(x, w) }}"
+    repaired_and_confirmed(text, "tvm")
+
+
 @needs_old_onnxruntime
 def test_a_slice_of_a_named_size_in_onnxruntime_1_1():
     text = """opset 11 (float[a,b] x) => (float[a,b] y) <int64[1] zero = {0}, int64[1] one = {1}> {
