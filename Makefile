@@ -30,7 +30,7 @@ test-floors:
 	$(PYTHON) -m venv .cache/floors
 	.cache/floors/bin/pip install -q -r tools/floors.txt . pytest hypothesis
 	.cache/floors/bin/python -m pytest -q tests/test_repairs.py tests/test_checking.py tests/test_compare.py \
-		tests/test_faults.py tests/test_model_repo.py -k "not modelled"
+		tests/test_made_up_inputs.py tests/test_faults.py tests/test_model_repo.py -k "not modelled"
 
 # Old onnxruntime and OpenCV releases, and RKNN. It needs micromamba, for the old Pythons.
 test-runtimes: $(VENV)/.test
