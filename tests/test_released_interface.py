@@ -1,4 +1,4 @@
-"""What the first release promised. The files in data/released were written by it or for it, and never change."""
+"""What the releases promised. The files in data/released were written by one or for it, and never change."""
 
 import inspect
 import json
@@ -11,9 +11,13 @@ from helpers import CASES, EXPORTS, ROOT, assert_same, names, normal, ops, parse
 
 import onnxfix
 
-RELEASED = ROOT / "tests" / "data" / "released"
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+FIRST, SECOND = (ROOT / "tests" / "data" / "released" / name for name in ("first", "second"))
+INTERFACES = [json.loads((release / "interface.json").read_text()) for release in (FIRST, SECOND)]
 RELU = "g (float[2,4] x) => (float[2,4] y) { y = Relu(x) }"
+
+
+def promised(key):
+    return list(dict.fromkeys(name for interface in INTERFACES for name in interface[key]))
 
 
 def fields(value, path=""):
@@ -26,30 +30,32 @@ def fields(value, path=""):
 
 
 def test_exported_names():
-    assert set(INTERFACE["names"]) <= set(onnxfix.__all__)
+    assert set(promised("names")) <= set(onnxfix.__all__)
     result = onnxfix.apply_passes(parse(RELU))
     assert isinstance(result, onnxfix.Result) and isinstance(result.model, onnx.ModelProto)
     assert list(inspect.signature(result.save).parameters) == ["path"]
 
 
-@pytest.mark.parametrize("name", INTERFACE["signatures"])
-def test_signatures(name):
+@pytest.mark.parametrize("interface", INTERFACES, ids=["first", "second"])
+@pytest.mark.parametrize("name", promised("signatures"))
+def test_signatures(name, interface):
     now = [
         [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
         for each in inspect.signature(getattr(onnxfix, name)).parameters.values()
     ]
-    released = INTERFACE["signatures"][name]
+    released = interface["signatures"][name]
     positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [each for each in released if each not in now] == []
     assert [each for each in now if each not in released and each[2] is None] == []
 
 
-@pytest.mark.parametrize("command", INTERFACE["flags"])
+@pytest.mark.parametrize("command", promised("flags"))
 def test_flags(command, cli, capsys):
     with pytest.raises(SystemExit):
         cli(*([] if command == "repair" else [command]), "--help")
-    assert set(INTERFACE["flags"][command]) <= set(capsys.readouterr().out.split())
+    flags = {flag for interface in INTERFACES for flag in interface["flags"].get(command, ())}
+    assert flags <= set(capsys.readouterr().out.split())
 
 
 def test_exit_codes(cli, tmp_path):
@@ -65,26 +71,27 @@ def test_exit_codes(cli, tmp_path):
 
 
 def test_pass_and_rule_names(cli):
-    assert set(INTERFACE["passes"]) <= {row["name"] for row in json.loads(cli("passes", "--json")[1])}
-    assert onnxfix.apply_passes(parse(RELU), passes=INTERFACE["passes"], no_verify=True).report["status"] == "done"
+    assert set(promised("passes")) <= {row["name"] for row in json.loads(cli("passes", "--json")[1])}
+    assert onnxfix.apply_passes(parse(RELU), passes=promised("passes"), no_verify=True).report["status"] == "done"
 
 
-@pytest.mark.parametrize("target", INTERFACE["targets"])
+@pytest.mark.parametrize("target", promised("targets"))
 def test_target_names(target):
     report = onnxfix.apply_passes(parse(RELU, opset=9, ir=4), target, no_verify=True).report
     assert report["status"] == "done"
-    assert report["target"]["name"] in INTERFACE["targets"]
+    assert report["target"]["name"] in promised("targets")
 
 
 def test_form_names(tmp_path):
-    rows = (f'[[restrictions]]\nops = "Det"\nform = "{form}"\nwhy = "objects"\n' for form in INTERFACE["forms"])
+    rows = (f'[[restrictions]]\nops = "Det"\nform = "{form}"\nwhy = "objects"\n' for form in promised("forms"))
     (tmp_path / "forms.toml").write_text("".join(rows))
     assert onnxfix.apply_passes(parse(RELU), tmp_path / "forms.toml").report["status"] == "done"
 
 
-def test_the_fields_of_the_report(cli):
-    stored = json.loads((RELEASED / "report.json").read_text())
-    flags = ["--target", stored["target"]["name"], "--json", "--report", "r.json"]
+@pytest.mark.parametrize(("release", "more"), [(FIRST, []), (SECOND, ["--fp16", "--confirm"])], ids=["first", "second"])
+def test_the_fields_of_the_report(release, more, cli):
+    stored = json.loads((release / "report.json").read_text())
+    flags = ["--target", stored["target"]["name"], "--json", "--report", "r.json", *more]
     report = json.loads(cli(EXPORTS / stored["source"].rpartition("/")[2], "out.onnx", *flags)[1])
     assert report["version"] == 1
     assert fields(stored) <= fields(report)
@@ -95,7 +102,7 @@ def test_the_fields_of_the_report(cli):
 def test_a_stored_target_file():
     text = 'g (float[2,4] x) => (float[2,6] y) { h = LeakyRelu(x)  y = Pad<mode = "edge">(h, pads) }'
     model = parse(text, pads=[0, 1, 0, 1])
-    result = onnxfix.apply_passes(model, RELEASED / "target.toml")
+    result = onnxfix.apply_passes(model, FIRST / "target.toml")
     assert result.report["target"]["title"] == "Acme NPU"
     assert (result.report["after"]["opset"], result.report["after"]["ir_version"]) in [(13, 7), (11, 6)]
     assert not {"LeakyRelu", "Pad"} & set(ops(result.model))
@@ -103,12 +110,42 @@ def test_a_stored_target_file():
     assert_same(model, result.model, normal(2, 4))
     softmax = parse("g (float[2,3,4] x) => (float[2,3,4] y) { y = Softmax<axis = 1>(x) }", 13)
     with pytest.raises(onnxfix.UnsupportedError, match=r"(?s)Acme NPU normalizes only rows.*Transpose first"):
-        onnxfix.apply_passes(softmax, RELEASED / "target.toml", 13)
+        onnxfix.apply_passes(softmax, FIRST / "target.toml", 13)
+
+
+@pytest.mark.parametrize(
+    ("file", "body", "rule"),
+    [
+        ("learned.toml", "y = LeakyRelu(x)", "leaky-relu"),
+        ("learned.toml", "y = Div(x, row)", "equal-ranks"),
+        ("learned.toml", "s = Sin(x)  y = Cos(s)", "lower-rank"),
+        ("measured.toml", "y = HardSwish(x)", "hard-swish"),
+        ("measured.toml", "a, b = Split<axis = 4>(x)  y = Concat<axis = -1>(b, a)", "positive-axes"),
+        ("measured.toml", "y = Softmax<axis = 4>(x)", "lower-rank"),
+    ],
+)
+def test_target_files_that_a_release_wrote(file, body, rule):
+    model = parse(f"g (float[1,2,2,3,4] x) => (float[1,2,2,3,4] y) {{ {body} }}", row=[1.0, 2, 3, 4])
+    result = onnxfix.apply_passes(model, SECOND / file)
+    assert rule in [each["name"] for each in result.report["passes"]]
+    assert_same(model, result.model, normal(1, 2, 2, 3, 4))
+
+
+def test_stored_settings_for_some_models(cli, tmp_path):
+    shutil.copy(SECOND / "settings.toml", tmp_path / "pyproject.toml")
+    shutil.copy(SECOND / "learned.toml", tmp_path)
+    onnx.save(parse("g (float[n,4] x) => (float[n,4] y) { middle = LeakyRelu(x)  y = Neg(middle) }"), "in.onnx")
+    code, said = cli("in.onnx", "out.onnx")
+    assert code == 0, said
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["after"]["outputs"] == [{"name": "middle", "type": "float32", "shape": [2, 4]}]
+    assert "LeakyRelu" not in ops(onnx.load("out.onnx"))
+    assert ops(onnx.load("rest.onnx")) == ["Neg"]
 
 
 @pytest.mark.parametrize("file", ["setup.cfg", "pyproject.toml"])
 def test_stored_settings(file, cli, tmp_path):
-    shutil.copy(RELEASED / file, tmp_path)
+    shutil.copy(FIRST / file, tmp_path)
     model = parse("g (float[n,4] x) => (float[n,4] y, float[n,4] extra) { y = Relu(x)  extra = Neg(x) }")
     onnx.save(model, tmp_path / "in.onnx")
     np.savez(tmp_path / "inputs.npz", x=normal(2, 4))

@@ -65,7 +65,7 @@ def test_json_on_stdout_and_in_a_file_keep_the_fields_of_version_1(cli, tmp_path
         )[1]
     )
     assert printed == json.loads((tmp_path / "r.json").read_text())
-    stored = json.loads((ROOT / "tests" / "data" / "released" / "report.json").read_text())
+    stored = json.loads((ROOT / "tests" / "data" / "released" / "first" / "report.json").read_text())
     assert printed["version"] == stored["version"] == 1
     assert stored.keys() <= printed.keys()
     for name in ("target", "before", "after", "passes", "check"):
