@@ -3,6 +3,7 @@
 from onnxfix._pipeline.contract import Alias, Library, Pass, When
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface
+from onnxfix._rules.registry import import_all
 
 from . import element_types, legalize
 from .class_scores import unzip_class_scores
@@ -23,6 +24,9 @@ from .simplify import simplify
 from .size_arithmetic import restate_size_arithmetic
 
 __all__ = ["LIBRARY"]
+
+import_all(f"{__name__}.lower")
+import_all(f"{__name__}.opset")
 
 # Sizes come before the cut, so that they reach its ends and the rest. The cut may remove what stands in their way.
 _EDITS = (

@@ -156,7 +156,7 @@ def wrong_hard_swish(monkeypatch):
         return x * g.HardSigmoid(x)
 
     registry, real = rules(), rules().lowerings_for
-    wrong = Rule("almost", ("HardSwish",), almost, ())
+    wrong = Rule("almost", ("HardSwish",), almost, (), ignores="*")
     monkeypatch.setattr(
         registry, "lowerings_for", lambda kind: [wrong] * (kind == "HardSwish") + real(kind), raising=False
     )

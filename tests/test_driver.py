@@ -8,7 +8,7 @@ from helpers import parse
 import onnxfix
 from onnxfix._files.load import load
 from onnxfix._graph import dtypes
-from onnxfix._rules import Builder, Burden, Condition, Stage, Value, downgrade, lower, require, search
+from onnxfix._rules import Builder, Burden, Condition, Label, Stage, Value, downgrade, lower, require, search
 from onnxfix._rules.driver import Goal, legalize
 from onnxfix._rules.registry import rules
 from onnxfix._support.bugs import InternalError
@@ -123,17 +123,17 @@ def test_spellings_go_first_and_decline_in_silence(registry, monkeypatch):
 
 
 def test_a_patch_has_the_caveats_of_inner_rules_and_none_of_failed_tries(registry, monkeypatch):
-    @lower("HardSwish")
+    @lower("HardSwish", priority=1, conditions=[Condition.NOT_EMPTY])
     def fails(g: Builder, x: Value) -> Value:
         g.exact_for(Condition.NOT_EMPTY)
         return g.Mish(x)
 
-    @lower("HardSwish")
+    @lower("HardSwish", burdens=[Burden.SLOWER])
     def outer(g: Builder, x: Value) -> Value:
         g.makes(Burden.SLOWER, "It is slow.")
         return g.Elu(x)
 
-    @lower("Elu")
+    @lower("Elu", conditions=[Condition.FINITE], labels=[Label.FEWER_DIGITS])
     def inner(g: Builder, x: Value) -> Value:
         g.exact_for(Condition.FINITE)
         g.narrows_to(dtypes.FLOAT16)
@@ -142,6 +142,32 @@ def test_a_patch_has_the_caveats_of_inner_rules_and_none_of_failed_tries(registr
     ((_, patch),) = legalized(HARD_SWISH, lambda node, around: node.op != "Relu", monkeypatch).rewrites
     assert (patch.rule, patch.conditions, patch.narrowed_to) == ("outer", {Condition.FINITE}, {dtypes.FLOAT16})
     assert [cost.why for cost in patch.costs] == ["It is slow."]
+
+
+@pytest.mark.parametrize(
+    "state",
+    [lambda g: g.exact_for(Condition.FINITE), lambda g: g.makes(Burden.LARGER, "Large."), lambda g: g.narrows_to(10)],
+)
+def test_a_caveat_that_is_not_declared_is_a_bug(state, registry, monkeypatch):
+    @lower("HardSwish", conditions=[Condition.NO_NAN], burdens=[Burden.SLOWER])
+    def careless(g: Builder, x: Value) -> Value:
+        state(g)
+        return g.Relu(x)
+
+    with pytest.raises(InternalError, match="its decorator does not declare"):
+        legalized(HARD_SWISH, is_hard_swish, monkeypatch)
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+def test_the_higher_priority_wins_whatever_is_registered_first(order, registry, monkeypatch):
+    for priority in order:
+
+        @lower("HardSwish", name=f"rule-{priority}", priority=priority)
+        def either(g: Builder, x: Value) -> Value:
+            return g.Relu(x)
+
+    ((_, patch),) = legalized(HARD_SWISH, is_hard_swish, monkeypatch).rewrites
+    assert patch.rule == "rule-2"
 
 
 def test_producers_follow_the_rewrites_and_forget_failed_tries(registry, monkeypatch):

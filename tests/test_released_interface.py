@@ -36,14 +36,12 @@ def test_exported_names():
     assert list(inspect.signature(result.save).parameters) == ["path"]
 
 
-@pytest.mark.parametrize("interface", INTERFACES, ids=["first", "second"])
-@pytest.mark.parametrize("name", promised("signatures"))
-def test_signatures(name, interface):
+@pytest.mark.parametrize(("name", "released"), [item for each in INTERFACES for item in each["signatures"].items()])
+def test_signatures(name, released):
     now = [
         [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
         for each in inspect.signature(getattr(onnxfix, name)).parameters.values()
     ]
-    released = interface["signatures"][name]
     positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [each for each in released if each not in now] == []

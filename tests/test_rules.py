@@ -134,6 +134,13 @@ def test_the_listing_says_when_a_rule_fires_what_it_costs_and_whether_it_is_exac
     assert description.cost(variants("running-total")).endswith("much slower.")
     assert description.exactness(variants("hard-swish")) == "Yes."
     assert description.exactness(variants("dft")) == "In some forms only for finite inputs."
+    assert "only for inputs that are not empty" in description.exactness(variants("scatter-nd-to-elements"))
+
+
+def test_no_two_rules_for_an_operator_have_the_same_place():
+    for kind in {kind for rule in rules().lowerings for kind in rule.subjects}:
+        places = [(rule.stage, rule.priority) for rule in rules().lowerings_for(kind)]
+        assert len(set(places)) == len(places), kind
 
 
 def test_every_boundary_is_accounted_for():

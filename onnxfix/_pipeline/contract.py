@@ -6,8 +6,6 @@ A pass keeps what the model computes, and is checked part by part. Changes that 
 from __future__ import annotations
 
 import enum
-import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +17,7 @@ from onnxfix._graph.ir import Model
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface, SampleMap
 from onnxfix._pipeline.options import Options
+from onnxfix._rules.registry import passes_package
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
 
@@ -219,8 +218,6 @@ class Library:
         return found
 
 
-@functools.cache
 def built_in() -> Library:
-    """Loaded by name, since the passes import the engine."""
-    library: Library = importlib.import_module("onnxfix.passes").LIBRARY
+    library: Library = passes_package().LIBRARY
     return library

@@ -4,10 +4,10 @@ from onnxfix._graph.caveats import Burden, Condition
 from onnxfix._rules.builder import Builder, Outputs, Value
 from onnxfix._rules.cases import BOOL, F16, F32, F64, I8, I32, I64, U8, Case, Fed, const, weights
 from onnxfix._rules.declining import Declined, applies, require
-from onnxfix._rules.registry import Stage, downgrade, lower, refuse, unchanged, upgrade
+from onnxfix._rules.registry import Label, Stage, downgrade, lower, refuse, unchanged, upgrade
 
 __all__ = [
     "BOOL", "F16", "F32", "F64", "I8", "I32", "I64", "U8", "Builder", "Burden", "Case", "Condition", "Declined", "Fed",
-    "Outputs", "Stage", "Value", "applies", "const", "downgrade", "lower", "refuse", "require", "unchanged", "upgrade",
-    "weights",
+    "Label", "Outputs", "Stage", "Value", "applies", "const", "downgrade", "lower", "refuse", "require", "unchanged",
+    "upgrade", "weights",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph.operands import Operands
+from onnxfix._rules import Label
 from onnxfix._rules.builder import Builder, Outputs, Value
 from onnxfix._rules.declining import Declined, require
 from onnxfix._rules.registry import Rule
@@ -28,11 +29,18 @@ def call(rule: Rule, g: Builder) -> Outputs:
         if "*" not in rule.ignores:
             _require_all_read(g.operands, {*(parameter.name for parameter in rule.parameters), *rule.ignores})
         results = rule.function(g, *arguments)
+        _require_declared(rule, g)
         return [results] if isinstance(results, Value) else list(results)
     except (Declined, OnnxFixError, MemoryError):
         raise
     except Exception as error:
         raise RuleCrashed(rule) from error
+
+
+def _require_declared(rule: Rule, g: Builder) -> None:
+    stated = {*g.conditions, *(cost.burden for cost in g.costs), *([Label.FEWER_DIGITS] if g.narrowed_to else [])}
+    if undeclared := stated.difference(rule.conditions, rule.burdens, rule.labels):
+        raise TypeError(f"its decorator does not declare {min(map(str, undeclared))}")
 
 
 def _require_all_read(node: Operands, read: set[str]) -> None:

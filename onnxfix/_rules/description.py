@@ -1,14 +1,11 @@
 """What the listing says of a rule besides its docstring: when it fires, what it costs, and whether it is exact.
 
-All of it is derived from the rule, its cases and the targets' data, so that none of it can go stale.
+All of it is derived from the rule's declarations, its cases and the targets' data, so that none of it can go stale.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +15,7 @@ from onnxfix._graph.edits import without_trailing
 from onnxfix._graph.facts import UNKNOWN, Fact
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
+from onnxfix._rules import Label
 from onnxfix._rules.cases import Case, Fed
 from onnxfix._rules.driver import Goal, legalize
 from onnxfix._rules.registry import Rule, Stage
@@ -71,8 +69,7 @@ def cost(variants: Sequence[Rule]) -> str:
         text = counted(counts[0], "node")
     else:
         text = f"{min(counts):,} to {max(counts):,} nodes"
-    names = _names_in(variants)
-    burdens = [burden.value for burden in Burden if burden.name in names]
+    burdens = [burden.value for burden in Burden if any(burden in rule.burdens for rule in variants)]
     return f"{text}; can make a model much {' and '.join(burdens)}." if burdens else f"{text}."
 
 
@@ -100,35 +97,7 @@ def _model_of(rule: Rule, case: Case) -> Model:
 
 
 def exactness(variants: Sequence[Rule]) -> str:
-    names = _names_in(variants)
-    limits = [f"only for {condition.value}" for condition in Condition if condition.name in names]
-    if "narrows_to" in names:
+    limits = [f"only for {each.value}" for each in Condition if any(each in rule.conditions for rule in variants)]
+    if any(Label.FEWER_DIGITS in rule.labels for rule in variants):
         limits.append("with fewer digits")
     return f"In some forms {', or '.join(limits)}." if limits else "Yes."
-
-
-def _names_in(variants: Sequence[Rule]) -> set[str]:
-    """The names in the code of these rules, and of the helpers beside them that they call.
-
-    A rule states its caveats only where they arise, which no set of cases is sure to reach.
-    """
-    names: set[str] = set()
-    seen: set[Callable[..., Any]] = set()
-    pending = [rule.function for rule in variants]
-    while pending:
-        function = pending.pop()
-        seen.add(function)
-        used = set(_names_in_code(function.__code__))
-        names |= used
-        package = function.__module__.rpartition(".")[0]
-        for helper in (function.__globals__.get(name) for name in used):
-            if inspect.isfunction(helper) and helper not in seen and helper.__module__.startswith(f"{package}."):
-                pending.append(helper)
-    return names
-
-
-def _names_in_code(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in_code(constant)

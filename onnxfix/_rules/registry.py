@@ -5,10 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+import pkgutil
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, TypedDict, TypeVar, Unpack
 
+from onnxfix._graph.caveats import Burden, Condition
 from onnxfix._rules.cases import Case
 from onnxfix._rules.signatures import Parameter, check_names, parameters_of
 
@@ -16,7 +19,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Stage(enum.IntEnum):
-    """When a lowering is tried. Within a stage, the order is that of registration."""
+    """When a lowering is tried. Within a stage, the higher priority comes first."""
 
     # The same operator, written another way. It must end in `g.kept` or `g.at`, and declines in silence. Tried only
     # if the objection is to some forms of the operator.
@@ -38,18 +41,47 @@ class Stage(enum.IntEnum):
         return self in (Stage.WIDENING, Stage.NARROWING)
 
 
+class Label(enum.Enum):
+    """A group of rules, by which a pass or a listing selects them."""
+
+    # Restates an operator on quantized tensors as a float one between DequantizeLinear and QuantizeLinear.
+    TO_QDQ = enum.auto()
+    # May compute in a float type with fewer digits, and then says so with `g.narrows_to`.
+    FEWER_DIGITS = enum.auto()
+
+
+class Declarations(TypedDict, total=False):
+    """The keywords of a rule's decorator. Each is the field of `Rule` with that name."""
+
+    ignores: Collection[str]
+    stage: Stage
+    priority: int
+    labels: Collection[Label]
+    conditions: Collection[Condition]
+    burdens: Collection[Burden]
+    avoids: Collection[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """A rewrite: the function that writes the replacement, and all that its decorator declares."""
+
     name: str
     # Operators, or for a step between opsets, boundaries such as "Pad-11".
     subjects: tuple[str, ...]
     function: Callable[..., Any]
     cases: tuple[Case, ...]
     # Operands that the rule may leave unread; "*" for a rule that hands the rest on with `same` or `older`.
-    ignores: tuple[str, ...] = ("*",)
+    ignores: Collection[str] = ()
     stage: Stage = Stage.ORDINARY
+    # Among the rules of one stage for one operator, the highest is tried first.
+    priority: int = 0
+    labels: Collection[Label] = ()
+    # All that it may state with `g.exact_for` and `g.makes`, also through a helper. Anything more is a bug.
+    conditions: Collection[Condition] = ()
+    burdens: Collection[Burden] = ()
     # Rules that must not serve what this one emits, because a later rule for the same node does better.
-    avoids: tuple[str, ...] = ()
+    avoids: Collection[str] = ()
 
     @functools.cached_property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -87,7 +119,7 @@ class Registry:
         """In the order that they are tried."""
         if kind not in self._by_kind:
             found = [rule for rule in self.lowerings if rule.is_for(kind)]
-            self._by_kind[kind] = sorted(found, key=lambda rule: rule.stage)
+            self._by_kind[kind] = sorted(found, key=lambda rule: (rule.stage, -rule.priority, rule.name))
         return self._by_kind[kind]
 
     def accounts_for(self, boundary: str) -> bool:
@@ -95,44 +127,48 @@ class Registry:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(rule.name for rule in self.lowerings))
+        return sorted({rule.name for rule in self.lowerings})
 
 
 _REGISTRY = Registry()
 
 
 @functools.cache
+def passes_package() -> ModuleType:
+    """The engine's one door to the built-in rewrites. They are loaded by name, since they import the engine."""
+    return importlib.import_module("onnxfix.passes")
+
+
+def import_all(package: str) -> None:
+    """Import every module under a package, for the rules that it registers. The order does not matter."""
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)
+
+
 def rules() -> Registry:
-    for package in ("opset", "lower"):
-        importlib.import_module(f"onnxfix.passes.{package}")
+    passes_package()
     return _REGISTRY
 
 
-def lower(
-    ops: str,
-    *cases: Case,
-    name: str = "",
-    ignores: Iterable[str] = (),
-    stage: Stage = Stage.ORDINARY,
-    avoids: Iterable[str] = (),
-) -> Callable[[_F], _F]:
+def lower(ops: str, *cases: Case, name: str = "", **declared: Unpack[Declarations]) -> Callable[[_F], _F]:
     """Register a way to spell these operators with others. It reads and writes the dialect's opset.
 
-    Rules for one operator are tried in the order of their registration. The name is public, so it never changes.
+    The name, by default the function's with dashes, is public.
     """
 
     def register(function: _F) -> _F:
         public = name or function.__name__.rstrip("_").replace("_", "-")
-        rule = Rule(public, tuple(ops.split()), function, cases, tuple(ignores), stage, tuple(avoids))
-        _REGISTRY.add(rule.validated())
+        _REGISTRY.add(Rule(public, tuple(ops.split()), function, cases, **declared).validated())
         return function
 
     return register
 
 
-def _step(table: dict[str, Rule], boundaries: str, cases: tuple[Case, ...]) -> Callable[[_F], _F]:
+def _step(
+    table: dict[str, Rule], boundaries: str, cases: tuple[Case, ...], conditions: Collection[Condition]
+) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        rule = Rule("opset", tuple(boundaries.split()), function, cases).validated()
+        rule = Rule("opset", tuple(boundaries.split()), function, cases, ignores="*", conditions=conditions).validated()
         for boundary in rule.subjects:
             if boundary in table:
                 raise ValueError(f"{boundary} has two rules")
@@ -142,17 +178,17 @@ def _step(table: dict[str, Rule], boundaries: str, cases: tuple[Case, ...]) -> C
     return register
 
 
-def downgrade(boundaries: str, *cases: Case) -> Callable[[_F], _F]:
+def downgrade(boundaries: str, *cases: Case, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
     """Register the step from "Op-N" to the version before it.
 
     Unless `upgrade` names the boundary too, this also states that the older form means the same in the newer opset.
     """
-    return _step(_REGISTRY.downgrades, boundaries, cases)
+    return _step(_REGISTRY.downgrades, boundaries, cases, conditions)
 
 
-def upgrade(boundaries: str, *cases: Case) -> Callable[[_F], _F]:
+def upgrade(boundaries: str, *cases: Case, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
     """Register the dialect's spelling of a node from before "Op-N", where the meaning changed."""
-    return _step(_REGISTRY.upgrades, boundaries, cases)
+    return _step(_REGISTRY.upgrades, boundaries, cases, conditions)
 
 
 def unchanged(version: int, ops: str) -> None:

@@ -25,7 +25,7 @@ from onnxfix._rules import (
 from ..idioms import along, arange, clip_bounds, concat, dim, widened
 
 
-@lower("Gelu", Case(F32(2, 3)), Case(F16(2, 3), approximate="tanh"))
+@lower("Gelu", Case(F32(2, 3)), Case(F16(2, 3), approximate="tanh"), priority=10)
 def gelu(g: Builder, x: Value, approximate: str) -> Value:
     """The formula with Erf, or with Tanh where the node asks for that."""
     y = widened(x)
@@ -36,25 +36,25 @@ def gelu(g: Builder, x: Value, approximate: str) -> Value:
     return (y * (gate + 1) * 0.5).cast(x.dtype)
 
 
-@lower("HardSwish", Case(F32(2, 3, low=-5, high=5)))
+@lower("HardSwish", Case(F32(2, 3, low=-5, high=5)), priority=10)
 def hard_swish(g: Builder, x: Value) -> Value:
     """x * HardSigmoid(x)."""
     return x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
 
 
-@lower("HardSigmoid", Case(F32(2, 3), alpha=0.4))
+@lower("HardSigmoid", Case(F32(2, 3), alpha=0.4), priority=10)
 def hard_sigmoid(g: Builder, x: Value, alpha: float, beta: float) -> Value:
     """A line, clipped to [0, 1]."""
     return g.Clip(x * alpha + beta, 0, 1)
 
 
-@lower("Mish", Case(F32(2, 3)))
+@lower("Mish", Case(F32(2, 3)), priority=10)
 def mish(g: Builder, x: Value) -> Value:
     """x * Tanh(Softplus(x))."""
     return x * g.Tanh(g.Softplus(x))
 
 
-@lower("Swish", Case(F32(2, 3), alpha=1.5))
+@lower("Swish", Case(F32(2, 3), alpha=1.5), priority=10)
 def swish(g: Builder, x: Value, alpha: float) -> Value:
     """x * Sigmoid(alpha * x)."""
     return x * g.Sigmoid(x * alpha)
@@ -66,26 +66,32 @@ def gated_unit(g: Builder, x: Value, b: Value) -> Value:
     return (g.op("Swish" if g.node.op == "SwiGLU" else "Gelu", widened(x), **g.node.attrs) * widened(b)).cast(x.dtype)
 
 
-@lower("Celu", Case(F32(2, 3), alpha=2.0))
+@lower("Celu", Case(F32(2, 3), alpha=2.0), priority=10)
 def celu(g: Builder, x: Value, alpha: float) -> Value:
     """A scaled Elu."""
     return g.Elu(x / alpha) * alpha if alpha > 0 else g.Relu(x) + g.Min(g.Expm1(x / alpha) * alpha, 0)
 
 
-@lower("Elu Selu", Case(F32(2, 3), alpha=2.0), Case(F32(2, 3), op="Selu"))
+@lower("Elu Selu", Case(F32(2, 3), alpha=2.0), Case(F32(2, 3), op="Selu"), priority=10)
 def elu(g: Builder, x: Value, alpha: float, gamma: float = 1.0) -> Value:
     """Relu plus the exponential part."""
     return (g.Relu(x) + g.Expm1(g.Min(x, 0)) * alpha) * gamma
 
 
-@lower("PRelu", Case(F32(2, 3), F32(3)), name="leaky-relu")
+@lower("PRelu", Case(F32(2, 3), F32(3)), name="leaky-relu", priority=20)
 def leaky_relu_by_selecting(g: Builder, x: Value, slope: Value) -> Value:
     """A comparison and Where, for a slope that is computed."""
     applies(slope.known is None and x.dtype in dtypes.FLOATS)
     return g.Where(x < 0, x * slope, x)
 
 
-@lower("LeakyRelu PRelu", Case(F32(2, 3), alpha=0.1), Case(F32(2, 3), weights(3), op="PRelu"))
+@lower(
+    "LeakyRelu PRelu",
+    Case(F32(2, 3), alpha=0.1),
+    Case(F32(2, 3), weights(3), op="PRelu"),
+    priority=10,
+    conditions=[Condition.FINITE],
+)
 def leaky_relu(g: Builder, x: Value, slope: Value | None, alpha: float | None) -> Value:
     """Relu(x) - slope * Relu(-x)."""
     if slope and slope.known is None and x.dtype in dtypes.FLOATS:
@@ -93,45 +99,45 @@ def leaky_relu(g: Builder, x: Value, slope: Value | None, alpha: float | None) -
     return g.Relu(x) - g.Relu(-x) * (slope or alpha)
 
 
-@lower("Relu", Case(I64(2, 3)))
+@lower("Relu", Case(I64(2, 3)), priority=10)
 def relu(g: Builder, x: Value) -> Value:
     """Max(x, 0)."""
     return g.Max(x, 0)
 
 
-@lower("Softplus", Case(F32(2, 3)))
+@lower("Softplus", Case(F32(2, 3)), priority=10)
 def softplus(g: Builder, x: Value) -> Value:
     """Relu(x) + Log1p(Exp(-|x|)), which does not overflow."""
     return g.Relu(x) + g.Log1p(g.Exp(-g.Abs(x)))
 
 
-@lower("Softsign", Case(F32(2, 3)))
+@lower("Softsign", Case(F32(2, 3)), priority=10)
 def softsign(g: Builder, x: Value) -> Value:
     """x / (1 + |x|)."""
     return x / (g.Abs(x) + 1)
 
 
-@lower("ThresholdedRelu", Case(F32(2, 3), alpha=0.5))
+@lower("ThresholdedRelu", Case(F32(2, 3), alpha=0.5), priority=10)
 def thresholded_relu(g: Builder, x: Value, alpha: float) -> Value:
     """A comparison and Where."""
     return g.Where(x > alpha, x, 0)
 
 
-@lower("Shrink", Case(F32(2, 3), bias=0.3))
+@lower("Shrink", Case(F32(2, 3), bias=0.3), priority=10)
 def shrink(g: Builder, x: Value, bias: float, lambd: float) -> Value:
     """Two comparisons and Where."""
     require(x.dtype in dtypes.FLOATS, "its input is not a float")
     return g.Where(x < -lambd, x + bias, g.Where(x > lambd, x - bias, 0))
 
 
-@lower("Clip", Case(F32(2, 3), None, const(1)), ignores="*")
+@lower("Clip", Case(F32(2, 3), None, const(1)), ignores="*", priority=20)
 def clip_with_both_bounds(g: Builder, x: Value, min: Value | None, max: Value | None) -> Outputs:
     """Fill in a missing lower bound."""
     applies(min is None and max is not None)
     return g.same(min=clip_bounds(g, x, min, max)[0])
 
 
-@lower("Clip", Case(I32(2, 3), const(-9, "int32"), const(9, "int32")), Case(F32(2, 3), F32()))
+@lower("Clip", Case(I32(2, 3), const(-9, "int32"), const(9, "int32")), Case(F32(2, 3), F32()), priority=10)
 def clip_to_min_max(g: Builder, x: Value, min: Value | None, max: Value | None) -> Value:
     """Max, then Min."""
     if x.dtype in dtypes.FLOATS:

@@ -21,7 +21,7 @@ def sum_to_add(g: Builder, inputs: list[Value]) -> Value:
     return total / len(inputs) if g.node.op == "Mean" else total
 
 
-@lower("Max Min", Case(F32(2, 3), const(0.5)))
+@lower("Max Min", Case(F32(2, 3), const(0.5)), priority=40)
 def min_max_to_clip(g: Builder, inputs: list[Value]) -> Value:
     """Clip, where one of two floats is a constant number."""
     applies(len(inputs) == 2 and inputs[0].dtype in dtypes.FLOATS)
@@ -32,7 +32,7 @@ def min_max_to_clip(g: Builder, inputs: list[Value]) -> Value:
     return g.Clip(x, limit, np.inf) if g.node.op == "Max" else g.Clip(x, -np.inf, limit)
 
 
-@lower("Min", Case(F32(2, 3), F32(3), F32(2, 1)))
+@lower("Min", Case(F32(2, 3), F32(3), F32(2, 1)), priority=30)
 def min_by_max(g: Builder, inputs: list[Value]) -> Value:
     """Negate the Max of the negated floats."""
     applies(inputs[0].dtype in dtypes.FLOATS)
@@ -41,7 +41,7 @@ def min_by_max(g: Builder, inputs: list[Value]) -> Value:
     return -largest
 
 
-@lower("Max Min", Case(I64(2, 3), I64(3), I64(2, 1)), Case(F32(2, 3), F32(2, 3), op="Min"))
+@lower("Max Min", Case(I64(2, 3), I64(3), I64(2, 1)), Case(F32(2, 3), F32(2, 3), op="Min"), priority=20)
 def min_max_to_where(g: Builder, inputs: list[Value]) -> Value:
     """Compare and select, which is exact for integers of any size."""
     best, *others = inputs
@@ -53,25 +53,25 @@ def min_max_to_where(g: Builder, inputs: list[Value]) -> Value:
     return best
 
 
-@lower("Neg", Case(I32(2, 3)))
+@lower("Neg", Case(I32(2, 3)), priority=10)
 def negate(g: Builder, x: Value) -> Value:
     """Multiply by -1."""
     return x * -1
 
 
-@lower("Abs", Case(I32(2, 3)))
+@lower("Abs", Case(I32(2, 3)), priority=10)
 def absolute(g: Builder, x: Value) -> Value:
     """Max(x, -x)."""
     return x if x.dtype in dtypes.UNSIGNED else g.Max(x, -x)
 
 
-@lower("Reciprocal", Case(F32(2, 3)))
+@lower("Reciprocal", Case(F32(2, 3)), priority=10)
 def reciprocal(g: Builder, x: Value) -> Value:
     """1 / x."""
     return 1 / x
 
 
-@lower("Div", Case(const(1.0), F32(2, 3, low=0.5)))
+@lower("Div", Case(const(1.0), F32(2, 3, low=0.5)), priority=30)
 def one_over(g: Builder, x: Value, b: Value) -> Value:
     """Reciprocal, where the dividend is 1."""
     applies(x.dtype in dtypes.FLOATS and x.known is not None and x.known.size == 1 and x.rank <= b.rank)
@@ -79,7 +79,7 @@ def one_over(g: Builder, x: Value, b: Value) -> Value:
     return g.Reciprocal(b)
 
 
-@lower("Sign", Case(F32(2, 3)), Case(I32(2, 3)))
+@lower("Sign", Case(F32(2, 3)), Case(I32(2, 3)), priority=10)
 def sign(g: Builder, x: Value) -> Value:
     """The difference of two comparisons."""
     result = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
@@ -87,7 +87,7 @@ def sign(g: Builder, x: Value) -> Value:
     return result + g.Clip(x, -1, 1) * 0 if x.dtype in dtypes.FLOATS else result
 
 
-@lower("Round", Case(F32(3, 4)), Case(const([0.5, 1.5, -2.5, 0.49999997, 8388609])))
+@lower("Round", Case(F32(3, 4)), Case(const([0.5, 1.5, -2.5, 0.49999997, 8388609])), priority=10)
 def round_to_even(g: Builder, x: Value) -> Value:
     """Floor, plus one above a half and at a half after an odd number."""
     below = g.Floor(x)
@@ -96,7 +96,7 @@ def round_to_even(g: Builder, x: Value) -> Value:
     return below + ((rest > 0.5) | (~(rest < 0.5) & is_odd)).cast(x.dtype)
 
 
-@lower("Pow", Case(I32(2, 3, low=-9, high=9), const(3, "int32")), Case(F32(2, 3), const(2, "int64")))
+@lower("Pow", Case(I32(2, 3, low=-9, high=9), const(3, "int32")), Case(F32(2, 3), const(2, "int64")), priority=30)
 def power_by_multiplying(g: Builder, x: Value, y: Value) -> Value:
     """Multiply out a small whole exponent."""
     exponent = y.known.item() if y.known is not None and y.known.size == 1 and y.rank <= x.rank else 0
@@ -106,7 +106,11 @@ def power_by_multiplying(g: Builder, x: Value, y: Value) -> Value:
 
 
 @lower(
-    "Pow", Case(F32(2, 3, low=0.1), I64(2, 3, low=-3, high=3)), Case(I32(2, 3, low=1, high=6), I32(2, 3, low=0, high=5))
+    "Pow",
+    Case(F32(2, 3, low=0.1), I64(2, 3, low=-3, high=3)),
+    Case(I32(2, 3, low=1, high=6), I32(2, 3, low=0, high=5)),
+    priority=20,
+    conditions=[Condition.INTEGERS_BELOW_2_53],
 )
 def power_in_one_type(g: Builder, x: Value, y: Value) -> Value:
     """Give the base and the exponent one float type."""
@@ -130,6 +134,7 @@ def _floored(g: Builder, rest: Value, b: Value) -> Value:
     Case(I64(3, 4), const([7, -7, 3, -1], "int64")),
     Case(I32(3, 4), const(7, "int32")),
     Case(I32(3, 4), I32(4, low=1), fmod=1),
+    priority=40,
 )
 def integer_mod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     """a - a / b * b, moved to the divisor's sign unless fmod is set."""
@@ -143,7 +148,7 @@ def integer_mod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     return _floored(g, rest, b)
 
 
-@lower("Mod", Case(F32(3, 4), F32(4, low=0.5)))
+@lower("Mod", Case(F32(3, 4), F32(4, low=0.5)), priority=30)
 def float_mod_to_fmod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     """Take the truncated remainder, and move it to the divisor's sign."""
     applies(x.dtype in dtypes.FLOATS and not fmod)
@@ -155,6 +160,8 @@ def float_mod_to_fmod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     Case(F32(3, 4), const(0.75), fmod=1),
     Case(F32(3, 4, low=-2000, high=2000), const(0.1), fmod=1),
     Case(F16(3, 4), const(-2, "float16")),
+    priority=20,
+    conditions=[Condition.MODERATE, Condition.NOT_TINY],
 )
 def float_mod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     """Subtract the whole multiples. This loses digits where the quotient is very large."""
@@ -192,7 +199,7 @@ def _short_parts(g: Builder, step: Value) -> list[Value]:
     return parts or [step]
 
 
-@lower("Log1p", Case(F32(2, 3, low=-0.9)), Case(F16(2, 3, low=-1e-3, high=1e-3)))
+@lower("Log1p", Case(F32(2, 3, low=-0.9)), Case(F16(2, 3, low=-1e-3, high=1e-3)), priority=10)
 def log1p(g: Builder, x: Value) -> Value:
     """Log(1 + x), with a series near 0, where the sum would round x away."""
     y = widened(x)
@@ -202,7 +209,7 @@ def log1p(g: Builder, x: Value) -> Value:
     return g.Where(g.Abs(y) < 0.06, series, g.Log(y + 1)).cast(x.dtype)
 
 
-@lower("Expm1", Case(F32(2, 3)), Case(F32(2, 3, low=-1e-6, high=1e-6)))
+@lower("Expm1", Case(F32(2, 3)), Case(F32(2, 3, low=-1e-6, high=1e-6)), priority=10)
 def expm1(g: Builder, x: Value) -> Value:
     """Exp(x) - 1, with a series near 0, where the difference would cancel."""
     y = widened(x)
@@ -217,7 +224,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return result
 
 
-@lower("Sinh Cosh", Case(F32(2, 3)), Case(F32(2, 3), op="Cosh"))
+@lower("Sinh Cosh", Case(F32(2, 3)), Case(F32(2, 3), op="Cosh"), priority=10)
 def hyperbolic(g: Builder, x: Value) -> Value:
     """From Exp and Tanh."""
     y = widened(x)
@@ -225,7 +232,7 @@ def hyperbolic(g: Builder, x: Value) -> Value:
     return (cosh if g.node.op == "Cosh" else g.Tanh(y) * cosh).cast(x.dtype)
 
 
-@lower("Sin", Case(F32(2, 3)))
+@lower("Sin", Case(F32(2, 3)), priority=10)
 def sine(g: Builder, x: Value) -> Value:
     """Tan * Cos, which keeps its precision near 0."""
     require(x.dtype != dtypes.FLOAT16, "the tangent would overflow float16")

@@ -79,6 +79,7 @@ _K = F32(2, 2, 5, 8)
     ),
     Case(F16(2, 3, 16), F16(2, 5, 8), F16(2, 5, 12), q_num_heads=4, kv_num_heads=2, scale=0.1, static=[2]),
     Case(_Q, _K, _K, None, None, None, I64(2, low=2, high=5), is_causal=1, left_window_size=1),
+    conditions=[Condition.FINITE],
 )
 def attention(
     g: Builder,

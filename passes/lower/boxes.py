@@ -49,6 +49,8 @@ def _bin_weights(g: Builder, start: Value, extent: Value, bins: int, size: Value
         coordinate_transformation_mode="output_half_pixel",
         static=[0, 1],
     ),
+    conditions=[Condition.MODERATE, Condition.NOT_EMPTY, Condition.NO_NAN],
+    burdens=[Burden.SLOWER],
 )
 def roi_align_adaptive(
     g: Builder,
@@ -110,6 +112,7 @@ def _crop_points(g: Builder, boxes: Value, corner: int, count: int, last: Value)
         )
         for size, attrs in (([3, 2], {"extrapolation_value": 7.0}), ([1, 4], {"mode": "nearest"}))
     ),
+    conditions=[Condition.MODERATE, Condition.NOT_EMPTY, Condition.NO_NAN],
 )
 def contrib_crop_and_resize(
     g: Builder, x: Value, inputs: list[Value | None], mode: str = "bilinear", extrapolation_value: float = 0.0

@@ -95,6 +95,7 @@ _PROJECTION = (_TOKENS, weights(8, 24), weights(24))
         num_heads=2,
         qkv_hidden_sizes=[8, 8, 4],
     ),
+    conditions=[Condition.FINITE],
 )
 def contrib_attention(
     g: Builder,
@@ -145,6 +146,7 @@ def _by_head(g: Builder, query: Value, key: Value | None, value: Value | None, h
         outputs=3,
         static=[1, 3],
     ),
+    conditions=[Condition.FINITE],
 )
 def contrib_multi_head_attention(
     g: Builder,

@@ -36,7 +36,7 @@ def if_with_known_condition(g: Builder, x: Value, then_branch: Graph, else_branc
     return g.inline(then_branch if x.known else else_branch, [])
 
 
-@lower("Loop")
+@lower("Loop", priority=10)
 def loop_without_omitted_inputs(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     """State 2^31 - 2 for an endless trip count, and let the body read true for an omitted condition."""
     limit, running, *_ = *inputs, None, None

@@ -11,7 +11,7 @@ from ..idioms import END, along, take
 _IMAGE = F32(1, 2, 4, 5)
 
 
-@lower("Conv ConvTranspose", Case(_IMAGE, weights(3, 2, 2, 3)), ignores="*", stage=Stage.SPELLING)
+@lower("Conv ConvTranspose", Case(_IMAGE, weights(3, 2, 2, 3)), ignores="*", stage=Stage.SPELLING, priority=90)
 def conv_with_kernel_shape(g: Builder, w: Value, kernel_shape: list[int] | None) -> Outputs:
     """Write out the kernel_shape that the weights imply."""
     applies(not kernel_shape)
@@ -24,6 +24,7 @@ def conv_with_kernel_shape(g: Builder, w: Value, kernel_shape: list[int] | None)
     Case(_IMAGE, weights(2, 1, 3, 4), strides=[2, 3], auto_pad="SAME_UPPER"),
     Case(_IMAGE, weights(2, 1, 3, 2), strides=[2, 2], auto_pad="SAME_LOWER", dilations=[1, 2]),
     ignores="*",
+    priority=30,
 )
 def conv_transpose_without_auto_pad(g: Builder, w: Value, auto_pad: str, output_shape: list[int] | None) -> Outputs:
     """State the pads that auto_pad stands for."""
@@ -42,6 +43,7 @@ def conv_transpose_without_auto_pad(g: Builder, w: Value, auto_pad: str, output_
     Case(F32(1, 1, 2, 3, 2), weights(1, 2, 3, 3, 3), strides=[2, 2, 2], pads=[1] * 6, output_padding=[1, 1, 1]),
     Case(_IMAGE, weights(2, 3, 2, 2), weights(3), strides=[2, 3], pads=[1, 0, 0, 0], output_padding=[0, 2]),
     ignores="*",
+    priority=20,
 )
 def conv_transpose_then_crop(
     g: Builder, x: Value, b: Value | None, pads: list[int] | None, output_padding: list[int] | None
@@ -63,7 +65,13 @@ def conv_transpose_then_crop(
     return y + along(g, b, 1, y.rank) if b and grows else y
 
 
-@lower("ConvTranspose", Case(_IMAGE, weights(2, 1, 3, 2), strides=[2, 2], dilations=[2, 3], pads=[1] * 4), ignores="*")
+@lower(
+    "ConvTranspose",
+    Case(_IMAGE, weights(2, 1, 3, 2), strides=[2, 2], dilations=[2, 3], pads=[1] * 4),
+    ignores="*",
+    priority=10,
+    conditions=[Condition.FINITE],
+)
 def conv_transpose_undilated(g: Builder, w: Value, dilations: list[int] | None) -> Outputs:
     """Spread constant weights out with zeros, in place of dilating them."""
     kernel = w.known

@@ -39,6 +39,7 @@ def _linear(g: Builder, x: Value, count: int, intercepts: Array) -> Value:
     Case(_SAMPLES, coefficients=_numbers(3), intercepts=[0.5], static=[1]),
     Case(_SAMPLES, coefficients=_numbers(6), targets=2, post_transform="LOGISTIC", static=[1]),
     ignores=["coefficients", "intercepts"],
+    conditions=[Condition.FINITE],
 )
 def linear_regressor(g: Builder, x: Value, targets: int, post_transform: str) -> Value:
     """MatMul and Add."""
@@ -61,6 +62,7 @@ def linear_regressor(g: Builder, x: Value, targets: int, post_transform: str) ->
     ),
     Case(I64(5, 3), coefficients=_numbers(3), intercepts=[0.5], classlabels_ints=[4, 2], outputs=2, static=[1]),
     ignores="*",
+    conditions=[Condition.FINITE],
 )
 def linear_classifier(g: Builder, x: Value, post_transform: str) -> Outputs:
     """MatMul, Add and ArgMax."""
@@ -81,7 +83,12 @@ def _squared_distances(g: Builder, first: Value, second: Value) -> Value:
     return g.ReduceSum(difference * difference, [2], keepdims=0)
 
 
-@lower(f"{MS}CDist", Case(F32(4, 3), F32(5, 3), metric="sqeuclidean"), Case(F32(4, 3), F32(5, 3), metric="euclidean"))
+@lower(
+    f"{MS}CDist",
+    Case(F32(4, 3), F32(5, 3), metric="sqeuclidean"),
+    Case(F32(4, 3), F32(5, 3), metric="euclidean"),
+    conditions=[Condition.MODERATE],
+)
 def contrib_distances(g: Builder, inputs: list[Value], metric: str = "sqeuclidean") -> Value:
     """The sum of squared differences, for each pair of rows."""
     require(metric in ("sqeuclidean", "euclidean") and len(inputs) == 2, f"its metric is {metric}")
@@ -121,6 +128,7 @@ def _svm_case(kernel: str, **attrs: object) -> Case:
     *(_svm_case(kernel, coefficients=_numbers(4), rho=[0.1], n_supports=4) for kernel in ("RBF", "POLY", "SIGMOID")),
     Case(_SAMPLES, coefficients=_numbers(3), rho=[0.1], kernel_params=[0.0, 0.0, 0.0], one_class=1),
     ignores="*",
+    conditions=[Condition.MODERATE],
 )
 def svm_regressor(g: Builder, x: Value, n_supports: int, one_class: int, post_transform: str) -> Value:
     """The kernel of the samples and the support vectors, then MatMul and Add."""
@@ -147,6 +155,7 @@ def _pair_weights(coefficients: Array, counts: Array, pairs: list[tuple[int, int
     ),
     _svm_case("LINEAR", coefficients=_numbers(4), rho=[0.1], vectors_per_class=[2, 2], classlabels_ints=[4, 2]),
     ignores="*",
+    conditions=[Condition.FINITE, Condition.MODERATE],
 )
 def svm_classifier(g: Builder, x: Value, post_transform: str) -> Outputs:
     """The kernel against the support vectors, a score for each pair of classes, and a vote among the pairs."""

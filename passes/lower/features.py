@@ -44,6 +44,7 @@ def scaler(g: Builder, x: Value) -> Value:
     f"{ML}Normalizer",
     *(Case(F32(4, 3), norm=norm) for norm in ("MAX", "L1", "L2")),
     Case(I32(3, low=0, high=0), norm="L1"),
+    conditions=[Condition.MODERATE, Condition.NO_NAN],
 )
 def normalizer(g: Builder, x: Value, norm: str) -> Value:
     """Divide each row by its norm, unless that is zero."""
@@ -90,6 +91,7 @@ def imputer(g: Builder, x: Value, replaced_value_float: float, replaced_value_in
     Case(I64(4, 2, low=0, high=4), cats_int64s=[3, 1, 2]),
     Case(F32(4), cats_int64s=[0, 1, -2]),
     ignores=["cats_strings", "zeros"],
+    conditions=[Condition.MODERATE],
 )
 def one_hot_encoder(g: Builder, x: Value, cats_int64s: list[int] | None) -> Value:
     """Compare with each category. A value of no category gives zeros, also where the original would stop."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.caveats import Condition
 from onnxfix._graph.dtypes import INT64
 from onnxfix._rules import BOOL, F32, I32, I64, Builder, Case, Value, applies, const, lower, require
 
@@ -42,7 +43,12 @@ def flat_rows(g: Builder, x: Value, indices: Value, batch_dims: int = 0) -> tupl
     return (x if depth == 1 else reshape(g, x, product(g, sizes[:depth]), *sizes[depth:])), rows
 
 
-@lower("GatherElements", Case(F32(3, 4, 2), I64(2, 5, 2, low=-4, high=3), axis=1))
+@lower(
+    "GatherElements",
+    Case(F32(3, 4, 2), I64(2, 5, 2, low=-4, high=3), axis=1),
+    priority=10,
+    conditions=[Condition.NOT_EMPTY],
+)
 def gather_elements(g: Builder, x: Value, indices: Value, axis: int) -> Value:
     """Gather from the flattened tensor."""
     return g.Gather(reshape(g, x, -1), flat_positions(g, x, indices, axis), axis=0)
@@ -88,6 +94,7 @@ def one_hot(g: Builder, x: Value, depth: Value, values: Value, axis: int) -> Val
     "ReverseSequence",
     Case(F32(4, 3, 2), I64(3, low=1, high=4)),
     Case(F32(3, 4), I64(3, low=0, high=4), batch_axis=0, time_axis=1),
+    conditions=[Condition.NOT_EMPTY],
 )
 def reverse_sequence(g: Builder, x: Value, sequence_lens: Value, batch_axis: int, time_axis: int) -> Value:
     """Gather each step from its mirrored position."""
@@ -99,7 +106,9 @@ def reverse_sequence(g: Builder, x: Value, sequence_lens: Value, batch_axis: int
     return g.Gather(reshape(g, x, -1, *dims(g, x)[2:]), first * dim(g, x, 1) + second, axis=0)
 
 
-@lower("Compress", Case(F32(3, 4), [True, False, True], axis=1), Case(F32(2, 2), BOOL(4)))
+@lower(
+    "Compress", Case(F32(3, 4), [True, False, True], axis=1), Case(F32(2, 2), BOOL(4)), conditions=[Condition.NOT_EMPTY]
+)
 def compress(g: Builder, x: Value, condition: Value, axis: int | None) -> Value:
     """Gather the positions where the condition holds. Those past the end of the axis do not count."""
     if axis is None:
@@ -120,6 +129,7 @@ def compress(g: Builder, x: Value, condition: Value, axis: int | None) -> Value:
     Case(F32(3, 5), [0, 1, 2, -1, 1], axis=1, static=True),
     Case(F32(4), const(-2, "int64"), static=True),
     Case(F32(2, 4, 3), [[0, 2], [3, 3]], axis=-2, static=True),
+    priority=20,
 )
 def gather_by_slices(g: Builder, x: Value, indices: Value, axis: int) -> Value:
     """Join a Slice for each run of constant indices."""

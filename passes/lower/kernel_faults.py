@@ -21,27 +21,28 @@ _SPLITTER = (1 << 12) + 1
     Case(F32(2, 3), F32(3)),
     Case(F32(2, 3), const([np.nan, 0, 1]), op="GreaterOrEqual"),
     stage=Stage.SPELLING,
+    priority=90,
 )
 def greater_as_less(g: Builder, x: Value, b: Value) -> Value:
     """Swap the operands, and ask the opposite way round."""
     return g.at(g.node.opset, g.node.op.replace("Greater", "Less"), 1, b, x)[0]
 
 
-@lower("Exp", Case(F32(2, 3)), stage=Stage.SPELLING)
+@lower("Exp", Case(F32(2, 3)), stage=Stage.SPELLING, priority=90)
 def exp_around_nan(g: Builder, x: Value) -> Value:
     """Lead NaN past the node, for a kernel that makes a number of it."""
     is_number = g.Equal(x, x)
     return g.Where(is_number, g.kept(x=g.Where(is_number, x, 0)).first, x)
 
 
-@lower("Softplus", Case(F32(2, 3, low=-200, high=200)), stage=Stage.SPELLING)
+@lower("Softplus", Case(F32(2, 3, low=-200, high=200)), stage=Stage.SPELLING, priority=90)
 def softplus_below_overflow(g: Builder, x: Value) -> Value:
     """Clip the operand, for a kernel whose exponential overflows. Above that bound, the result is the operand."""
     applies(x.dtype == dtypes.FLOAT)
     return g.Max(x, g.kept(x=g.Clip(x, -np.inf, LARGEST_EXPONENT)).first)
 
 
-@lower("Conv ConvTranspose Gemm MatMul", stage=Stage.BARRIER, ignores="*")
+@lower("Conv ConvTranspose Gemm MatMul", stage=Stage.BARRIER, ignores="*", priority=30, burdens=[Burden.SLOWER])
 def product_in_floats(g: Builder, x: Value) -> Outputs:
     """Take Max(x, x) of the data, so that a runtime multiplies dequantized floats, and not the bytes behind them."""
 
@@ -59,6 +60,7 @@ def product_in_floats(g: Builder, x: Value) -> Outputs:
     Case(F32(1, 6, 4, low=0), F32(1, 2, 6, low=0.1), [4], const([0.25]), static=(2,)),
     stage=Stage.SPELLING,
     ignores="*",
+    priority=90,
 )
 def raise_overlap_threshold(g: Builder, iou_threshold: Value | None) -> Outputs:
     """Raise the threshold to the next float, for a runtime that also suppresses a box whose overlap just equals it."""
@@ -77,6 +79,7 @@ def raise_overlap_threshold(g: Builder, iou_threshold: Value | None) -> Outputs:
     Case(I32(2, 3), I32(2, 3, low=-2, high=34), direction="RIGHT"),
     stage=Stage.SPELLING,
     ignores="*",
+    priority=90,
 )
 def shift_within_width(g: Builder, x: Value, y: Value, direction: str) -> Value:
     """Clip the amount, and give what is left once every bit is shifted out, for a runtime that wraps the amount."""
@@ -93,7 +96,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return high, x - high
 
 
-@lower("Cast Ceil Floor Round", stage=Stage.SPELLING, ignores="*")
+@lower("Cast Ceil Floor Round", stage=Stage.SPELLING, ignores="*", priority=90)
 def refine_quotient(g: Builder, x: Value) -> Outputs:
     """Correct a quotient by its exact remainder before it is rounded, for a runtime that divides only nearly right."""
     division = g.producer(x)

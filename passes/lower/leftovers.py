@@ -156,6 +156,7 @@ _TENSORFLOW_DOMAINS = ("", "ai.onnx.converters.tensorflow.", "ai.onnx.contrib.")
 @lower(
     " ".join(domain + op for domain in _TENSORFLOW_DOMAINS for op in (*_TENSORFLOW_UNARY, *_TENSORFLOW_BINARY)),
     ignores=["t", "message"],
+    conditions=[Condition.FINITE],
 )
 def tensorflow_leftover(g: Builder, inputs: list[Value | None]) -> Value:
     """The formula of an element-wise TensorFlow operator that tf2onnx left as it was."""

@@ -41,7 +41,7 @@ def gemm_to_matmul(
     return y + c * beta if c and beta else y
 
 
-@lower("MatMul", Case(F32(4), F32(2, 4, 3)), Case(F32(2, 3, 4), F32(4)))
+@lower("MatMul", Case(F32(4), F32(2, 4, 3)), Case(F32(2, 3, 4), F32(4)), priority=30)
 def matmul_of_matrices(g: Builder, x: Value, b: Value) -> Value:
     """Make a vector a one-row or one-column matrix."""
     applies(1 in (x.rank, b.rank))
@@ -56,7 +56,7 @@ def matmul_of_matrices(g: Builder, x: Value, b: Value) -> Value:
     return g.Squeeze(x @ b, added)
 
 
-@lower("Conv ConvTranspose", Case(F32(1, 2, 4, 4), weights(3, 2, 2, 2), F32(3)), ignores="*")
+@lower("Conv ConvTranspose", Case(F32(1, 2, 4, 4), weights(3, 2, 2, 2), F32(3)), ignores="*", priority=60)
 def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
     """Add a computed bias afterwards."""
     applies(b and not b.fact.stored)
@@ -65,7 +65,7 @@ def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
     return y + along(g, b, 1, y.rank)
 
 
-@lower("ConvTranspose", ignores="*")
+@lower("ConvTranspose", ignores="*", priority=50)
 def state_channels(g: Builder, x: Value, w: Value) -> Outputs:
     """Reshape a dynamic number of channels to the one that the weights dictate."""
     applies(x.shape and not isinstance(x.shape[1], int))
@@ -76,6 +76,7 @@ def state_channels(g: Builder, x: Value, w: Value) -> Outputs:
     "ConvTranspose",
     Case(F32(1, 1, 3, 3), weights(1, 2, 3, 3), strides=[3, 2], output_shape=[10, 6], static=True),
     ignores="*",
+    priority=40,
 )
 def conv_transpose_with_pads(g: Builder, x: Value, w: Value, output_shape: list[int] | None, auto_pad: str) -> Outputs:
     """State the padding that output_shape implies."""

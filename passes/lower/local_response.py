@@ -10,7 +10,12 @@ from onnxfix._rules import F32, Builder, Case, Condition, Value, lower
 from ..idioms import END, take, widened
 
 
-@lower("LRN", Case(F32(2, 7, 2, 3), size=5, alpha=0.5), Case(F32(1, 3, 2, 2), size=17, alpha=2.0, beta=0.5, bias=2.0))
+@lower(
+    "LRN",
+    Case(F32(2, 7, 2, 3), size=5, alpha=0.5),
+    Case(F32(1, 3, 2, 2), size=17, alpha=2.0, beta=0.5, bias=2.0),
+    conditions=[Condition.FINITE],
+)
 def local_response_norm(g: Builder, x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
     """Add up the squares of the neighbouring channels as shifted slices."""
     # onnxruntime keeps a running sum, which an infinity spoils for all later channels.

@@ -22,7 +22,7 @@ def _with_first_state(g: Builder, body: Graph, before: Port, position: int, resu
     return replace(grown, inputs=inputs, outputs=outputs)
 
 
-@lower("Loop", ignores="*", stage=Stage.SPELLING)
+@lower("Loop", ignores="*", stage=Stage.SPELLING, priority=90)
 def loop_with_own_counter(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     """Carry the counter as a state, in place of the one that the runtime supplies."""
     counter, *others = body.inputs
@@ -35,7 +35,7 @@ def loop_with_own_counter(g: Builder, inputs: list[Value | None], body: Graph) -
     return g.at(schemas.DIALECT, "Loop", count, *inputs[:2], start, *inputs[2:], body=body)[1:]
 
 
-@lower("Scan", ignores="*", stage=Stage.SPELLING)
+@lower("Scan", ignores="*", stage=Stage.SPELLING, priority=100)
 def scan_axes_from_front(
     g: Builder, inputs: list[Value], scan_input_axes: list[int] | None, scan_output_axes: list[int] | None
 ) -> Outputs:
@@ -48,7 +48,7 @@ def scan_axes_from_front(
     return g.kept(scan_input_axes=reads or None, scan_output_axes=writes or None)
 
 
-@lower("Scan", ignores="*", stage=Stage.SPELLING)
+@lower("Scan", ignores="*", stage=Stage.SPELLING, priority=90)
 def scan_with_state(g: Builder, inputs: list[Value], body: Graph, num_scan_inputs: int) -> Outputs:
     """Give a Scan without state one that nothing reads."""
     applies(len(inputs) == num_scan_inputs)

@@ -35,7 +35,10 @@ def _expanded(g: Builder, x: Value, shape: list[int]) -> Value:
 
 
 @lower(
-    "Gather", Case(F32(4, 3), I32(5, low=-4, high=3), static=True), Case(F32(4), I32(2, 3, low=0, high=3), static=True)
+    "Gather",
+    Case(F32(4, 3), I32(5, low=-4, high=3), static=True),
+    Case(F32(4), I32(2, 3, low=0, high=3), static=True),
+    priority=10,
 )
 def gather_of_matrices(g: Builder, x: Value, indices: Value, axis: int) -> Value:
     """Give the data and the indices two axes at least, for a runtime that has no vectors."""
@@ -45,7 +48,7 @@ def gather_of_matrices(g: Builder, x: Value, indices: Value, axis: int) -> Value
     return _as_result(g, g.Gather(table, rows, axis=x.axis(axis)))
 
 
-@lower("Reshape Squeeze", Case(F32(1, 1), [0, 1], op="Squeeze", static=True), ignores="*")
+@lower("Reshape Squeeze", Case(F32(1, 1), [0, 1], op="Squeeze", static=True), ignores="*", priority=60)
 def scalar_by_reduction(g: Builder, x: Value) -> Value:
     """Make a scalar of a single element with ReduceMean, which needs no empty shape."""
     applies(g.result().fact.rank == 0)
@@ -56,7 +59,7 @@ def scalar_by_reduction(g: Builder, x: Value) -> Value:
     return g.ReduceMax(x, keepdims=0)
 
 
-@lower("Reshape", Case(F32(), [1, 1, 1], static=True), ignores="*")
+@lower("Reshape", Case(F32(), [1, 1, 1], static=True), ignores="*", priority=50)
 def scalar_by_broadcast(g: Builder, x: Value) -> Value:
     """Give a scalar its axes by multiplying with a matrix of a single 1."""
     applies(x.fact.rank == 0 and x.dtype in dtypes.FLOATS | dtypes.INTEGERS)
@@ -78,6 +81,7 @@ def _rows(g: Builder, x: Value, axes: list[int] | None) -> Value:
     Case(F32(2, 3, 4, 5), [0, 2], op="ReduceMax", static=True),
     Case(F32(2, 3), [0, 1], keepdims=0, op="ReduceSum", static=True),
     ignores="*",
+    priority=10,
 )
 def reduce_rows(g: Builder, x: Value, axes: list[int] | None) -> Value:
     """Move the reduced axes to the end, merge them, and reduce the rows of a matrix."""
@@ -105,6 +109,7 @@ def reduce_by_matmul(g: Builder, x: Value, axes: list[int] | None) -> Value:
     Case(F32(2, 3, 4), [1], static=True),
     Case(F32(2, 3, 4), [0, -1], keepdims=0, op="ReduceMin", static=True),
     ignores="*",
+    conditions=[Condition.FINITE],
 )
 def reduce_by_pooling(g: Builder, x: Value, axes: list[int] | None) -> Value:
     """MaxPool with a window as long as a row."""
@@ -118,14 +123,14 @@ def reduce_by_pooling(g: Builder, x: Value, axes: list[int] | None) -> Value:
     return _as_result(g, -g.MaxPool(-image, kernel_shape=[1, length]))
 
 
-@lower("MatMul", Case(F32(2, 3, 1), F32(1, 4), static=True))
+@lower("MatMul", Case(F32(2, 3, 1), F32(1, 4), static=True), priority=20)
 def outer_product(g: Builder, x: Value, b: Value) -> Value:
     """A column times a row is a broadcast Mul."""
     applies(min(x.rank, b.rank) > 1 and x.shape[-1] == 1)
     return x * b
 
 
-@lower("MatMul", Case(weights(3, 4), F32(2, 4, 5), static=True))
+@lower("MatMul", Case(weights(3, 4), F32(2, 4, 5), static=True), priority=10)
 def matmul_transposed(g: Builder, x: Value, b: Value) -> Value:
     """Transpose both operands and the product, so that a constant matrix comes second."""
     applies(x.known is not None and x.rank == 2 and b.rank > 1)
@@ -146,6 +151,7 @@ def matmul_of_equal_stacks(g: Builder, x: Value, b: Value) -> Value:
     Case(F32(2, 3, 4), weights(4), op="Mul", static=True),
     Case(F32(3), F32(2, 1), op="Sub", static=True),
     ignores="*",
+    priority=10,
 )
 def in_one_row(g: Builder, inputs: list[Value]) -> Value:
     """Expand the operands of a broadcast, and lay each out as a single row."""

@@ -24,7 +24,13 @@ def _from(x: Value, axis: int) -> list[int]:
     return list(range(axis, 0 if axis < 0 else x.rank))
 
 
-@lower("LayerNormalization", Case(F32(2, 3, 4), weights(4), weights(4), outputs=3), ignores="*")
+@lower(
+    "LayerNormalization",
+    Case(F32(2, 3, 4), weights(4), weights(4), outputs=3),
+    ignores="*",
+    priority=10,
+    conditions=[Condition.FINITE],
+)
 def layer_norm_statistics(g: Builder, x: Value, axis: int, epsilon: float, stash_type: int) -> Outputs:
     """Keep the fused node for the result, and compute the extra outputs beside it."""
     applies(any(g.node.outputs[1:]))
@@ -62,7 +68,12 @@ def _per_channel(g: Builder, y: Value, scale: Value, bias: Value, rank: int) -> 
     return y * along(g, scale, 1, rank) + along(g, bias, 1, rank)
 
 
-@lower("GroupNormalization", Case(F32(2, 6, 3, 2), weights(6), weights(6), num_groups=3), ignores=["stash_type"])
+@lower(
+    "GroupNormalization",
+    Case(F32(2, 6, 3, 2), weights(6), weights(6), num_groups=3),
+    ignores=["stash_type"],
+    conditions=[Condition.NOT_EMPTY],
+)
 def group_norm(g: Builder, x: Value, scale: Value, bias: Value, num_groups: int, epsilon: float) -> Value:
     """Normalize each group as one row."""
     if all(x.is_static(axis) for axis in range(1, x.rank)):
@@ -77,7 +88,12 @@ def group_norm(g: Builder, x: Value, scale: Value, bias: Value, num_groups: int,
     return _per_channel(g, y.cast(x.dtype), scale, bias, x.rank)
 
 
-@lower("InstanceNormalization", Case(F32(2, 3, 4, 4, low=-0.01, high=0.01), weights(3), weights(3)), ignores="*")
+@lower(
+    "InstanceNormalization",
+    Case(F32(2, 3, 4, 4, low=-0.01, high=0.01), weights(3), weights(3)),
+    ignores="*",
+    priority=10,
+)
 def instance_norm_epsilon(g: Builder, x: Value, epsilon: float) -> Outputs:
     """Scale the input up, and epsilon with it, for TensorRT 7.0 and older, which raise epsilon to 1e-4."""
     applies(1e-8 < epsilon < _OLD_TENSORRT_EPSILON and x.dtype == dtypes.FLOAT)
@@ -92,6 +108,8 @@ def instance_norm_epsilon(g: Builder, x: Value, epsilon: float) -> Outputs:
     Case(F32(2, 3, 2, 4, 5), weights(3), weights(3), weights(3), weights(3) + 2, static=True),
     stage=Stage.SPELLING,
     ignores="*",
+    priority=90,
+    conditions=[Condition.NOT_EMPTY],
 )
 def normalize_as_image(g: Builder, x: Value) -> Value:
     """Lay the spatial axes out as two, between two Reshapes."""
@@ -100,7 +118,7 @@ def normalize_as_image(g: Builder, x: Value) -> Value:
     return reshape_like(g, g.kept(x=image).first, x)
 
 
-@lower("InstanceNormalization", Case(F32(2, 3, 4, 5), F32(3), weights(3)))
+@lower("InstanceNormalization", Case(F32(2, 3, 4, 5), F32(3), weights(3)), conditions=[Condition.FINITE])
 def instance_norm(g: Builder, x: Value, scale: Value, b: Value, epsilon: float) -> Value:
     """Normalize over the spatial axes."""
     if scale.known is None:

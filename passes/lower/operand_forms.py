@@ -18,6 +18,7 @@ from ..idioms import dim, from_front, scalar
     Case(F32(2, 3), F32(3, 4), equation="iJ,Jk->ik"),
     ignores="*",
     stage=Stage.SPELLING,
+    priority=90,
 )
 def einsum_small_labels(g: Builder, equation: str) -> Outputs:
     """Label the axes with small letters, in the order that an implicit result has."""
@@ -26,7 +27,7 @@ def einsum_small_labels(g: Builder, equation: str) -> Outputs:
     return g.kept(equation=equation.translate(str.maketrans("".join(labels), string.ascii_lowercase[: len(labels)])))
 
 
-@lower("DequantizeLinear", Case(I8(2, 3), const(0.5)), ignores="*", stage=Stage.SPELLING)
+@lower("DequantizeLinear", Case(I8(2, 3), const(0.5)), ignores="*", stage=Stage.SPELLING, priority=90)
 def dequantize_with_zero_point(g: Builder, x: Value, x_scale: Value, x_zero_point: Value | None) -> Outputs:
     """Write out the zero point of 0."""
     applies(x_zero_point is None and x.dtype in dtypes.INTEGERS)
@@ -45,7 +46,7 @@ def gather_from_front(g: Builder, x: Value, indices: Value, axis: int) -> Output
     return g.same(indices=from_front(g, indices, dim(g, x, axis)))
 
 
-@lower("Slice", Case(F32(4, 5), [1], [3], [1]), ignores="*", stage=Stage.SPELLING)
+@lower("Slice", Case(F32(4, 5), [1], [3], [1]), ignores="*", stage=Stage.SPELLING, priority=90)
 def slice_with_steps(g: Builder, starts: Value, axes: Value | None, steps: Value | None) -> Outputs:
     """Write out the steps of 1, and the axes before them."""
     applies(steps is None)
@@ -59,6 +60,7 @@ def slice_with_steps(g: Builder, starts: Value, axes: Value | None, steps: Value
     Case(F32(5), op="Softmax"),
     ignores="*",
     stage=Stage.SPELLING,
+    priority=90,
 )
 def vector_as_row(g: Builder, x: Value) -> Value:
     """Work on a matrix of one row in place of a vector."""
@@ -66,7 +68,7 @@ def vector_as_row(g: Builder, x: Value) -> Value:
     return g.Squeeze(g.kept(x=g.Unsqueeze(x, [0]), axis=1).first, [0])
 
 
-@lower("CumSum", Case(F32(2, 3, 4), I64(low=-3, high=2), exclusive=1), ignores="*")
+@lower("CumSum", Case(F32(2, 3, 4), I64(low=-3, high=2), exclusive=1), ignores="*", burdens=[Burden.SLOWER])
 def cum_sum_along_every_axis(g: Builder, x: Value, axis: Value) -> Value:
     """For an axis that is computed: sum along each, and select."""
     applies(axis.known is None)

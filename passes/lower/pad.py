@@ -117,13 +117,16 @@ def _with_borders(g: Builder, x: Value, pads: Value, axes: list[int] | None, mod
     *(Case(F32(4, 5), I64(4, low=0, high=2), mode=mode) for mode in ("reflect", "edge", "wrap")),
     ignores=["constant_value"],
     avoids=["slice-by-gather"],
+    priority=40,
 )
 def reflect_pad(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode: str) -> Value:
     """Build the borders of a reflect, edge or wrap Pad with Slice and Concat, for targets that pad only with zeros."""
     return _with_borders(g, x, pads, axes, mode, _UNIT_SLICES)
 
 
-@lower("Pad", Case(F32(6, 7), [5, 0, 0, 6], mode="reflect"), name="reflect-pad", ignores=["constant_value"])
+@lower(
+    "Pad", Case(F32(6, 7), [5, 0, 0, 6], mode="reflect"), name="reflect-pad", ignores=["constant_value"], priority=30
+)
 def reflect_pad_row_by_row(g: Builder, x: Value, pads: Value, axes: list[int] | None, mode: str) -> Value:
     """Where a backward Slice is missing or unreliable, cut one row per Slice."""
     return _with_borders(g, x, pads, axes, mode, _MAX_UNIT_SLICES)
@@ -134,6 +137,7 @@ def reflect_pad_row_by_row(g: Builder, x: Value, pads: Value, axes: list[int] | 
     Case(F32(2, 3, 4), [1, 2, 0, 1], const(2), [2, 0]),
     Case(F32(2, 3), I64(2, low=0), None, [1], static=[0]),
     ignores="*",
+    priority=20,
 )
 def pad_every_axis(g: Builder, x: Value, pads: Value, axes: list[int] | None) -> Value:
     """List the amounts for every axis instead of naming the axes."""
@@ -143,7 +147,7 @@ def pad_every_axis(g: Builder, x: Value, pads: Value, axes: list[int] | None) ->
     return g.same(pads=vector(g, *whole), axes=None).first
 
 
-@lower("Pad", Case(F32(4, 5), [-1, 2, 0, -2], const(3)), ignores="*")
+@lower("Pad", Case(F32(4, 5), [-1, 2, 0, -2], const(3)), ignores="*", priority=10)
 def pad_crop_first(g: Builder, x: Value, pads: list[int], axes: list[int] | None, mode: str) -> Value:
     """Do the cropping of negative amounts with Slice."""
     applies(min(pads, default=0) < 0)

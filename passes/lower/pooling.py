@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxfix._graph.caveats import Condition
 from onnxfix._rules import F32, Builder, Case, Outputs, Value, applies, lower, require
 
 from ..idioms import (
@@ -71,6 +72,7 @@ def _windows(g: Builder, x: Value) -> Iterator[_Windows]:
     "MaxPool AveragePool",
     Case(F32(1, 2, 6, 7), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, static=[2, 3]),
     ignores="*",
+    priority=10,
 )
 def pool_ceil_to_pads(g: Builder, x: Value, ceil_mode: int, count_include_pad: int | None) -> Outputs:
     """Pad the end by what ceil_mode adds."""
@@ -159,7 +161,11 @@ def sum_pool_by_gather(g: Builder, x: Value, p: int | None, count_include_pad: i
     return (g.Pow(y, g.const(1 / p, y.dtype)) if p else y).cast(x.dtype)
 
 
-@lower("MaxUnpool", Case(F32(1, 1, 2, 2), [[[[5, 7], [13, 15]]]], kernel_shape=[2, 2], strides=[2, 2]))
+@lower(
+    "MaxUnpool",
+    Case(F32(1, 1, 2, 2), [[[[5, 7], [13, 15]]]], kernel_shape=[2, 2], strides=[2, 2]),
+    conditions=[Condition.NOT_EMPTY],
+)
 def max_unpool(
     g: Builder,
     x: Value,

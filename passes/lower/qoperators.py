@@ -18,6 +18,7 @@ from onnxfix._rules import (
     Builder,
     Case,
     Condition,
+    Label,
     Outputs,
     Value,
     const,
@@ -106,6 +107,7 @@ def _window(g: Builder) -> dict[str, Any]:
         op=f"{MS}QLinearConv",
     ),
     ignores="*",
+    labels=[Label.TO_QDQ],
 )
 def qlinear_conv(g: Builder, inputs: list[Value | None]) -> Value:
     """Conv between DequantizeLinear and QuantizeLinear."""
@@ -123,6 +125,7 @@ def qlinear_conv(g: Builder, inputs: list[Value | None]) -> Value:
     "QLinearMatMul",
     Case(U8(2, 3, 4), *_IN, _bytes(4, 5), _scale(0.002), _zero(0, "int8"), *_OUT),
     Case(U8(3, 4), *_IN, _bytes(4, 2), const([0.002, 0.003]), const([0, 0], "int8"), *_OUT),
+    labels=[Label.TO_QDQ],
 )
 def qlinear_matmul(g: Builder, inputs: list[Value | None]) -> Value:
     """MatMul between DequantizeLinear and QuantizeLinear."""
@@ -135,6 +138,7 @@ def qlinear_matmul(g: Builder, inputs: list[Value | None]) -> Value:
     f"{MS}QGemm",
     Case(U8(3, 4), *_IN, _bytes(2, 4), const([0.002, 0.003]), const([0, 0], "int8"), None, *_OUT, transB=1),
     Case(U8(4, 3), *_IN, _bytes(4, 2), _scale(0.002), _zero(0, "int8"), const([31, -9], "int32"), transA=1, alpha=0.5),
+    labels=[Label.TO_QDQ],
 )
 def qlinear_gemm(g: Builder, inputs: list[Value | None], transa: int = 0, transb: int = 0, alpha: float = 1.0) -> Value:
     """Gemm between DequantizeLinear and QuantizeLinear."""
@@ -150,6 +154,7 @@ def qlinear_gemm(g: Builder, inputs: list[Value | None], transa: int = 0, transb
     f"{MS}QLinearAdd {MS}QLinearMul",
     Case(U8(2, 3), *_IN, U8(3), *_OTHER, *_OUT),
     Case(U8(2, 3), *_IN, U8(2, 1), *_OTHER, *_OUT, op=f"{MS}QLinearMul"),
+    labels=[Label.TO_QDQ],
 )
 def qlinear_arithmetic(g: Builder, inputs: list[Value | None]) -> Value:
     """Add or Mul between DequantizeLinear and QuantizeLinear."""
@@ -165,6 +170,8 @@ def qlinear_arithmetic(g: Builder, inputs: list[Value | None]) -> Value:
     Case(U8(2, 3, 5, 5), *_IN, *_OTHER, kernel_shape=[3, 3], pads=[1, 1, 1, 1], op=f"{MS}QLinearAveragePool"),
     Case(U8(2, 5, 5, 3), *_IN, *_OTHER, channels_last=1, op=f"{MS}QLinearGlobalAveragePool"),
     ignores="*",
+    labels=[Label.TO_QDQ],
+    conditions=[Condition.NOT_EMPTY],
 )
 def qlinear_unary(g: Builder, inputs: list[Value | None]) -> Value:
     """The activation or the pooling between DequantizeLinear and QuantizeLinear."""
@@ -186,7 +193,7 @@ def _softmax_case(opset: int) -> Case:
     return case
 
 
-@lower(f"{MS}QLinearSoftmax", _softmax_case(13), _softmax_case(11))
+@lower(f"{MS}QLinearSoftmax", _softmax_case(13), _softmax_case(11), labels=[Label.TO_QDQ])
 def qlinear_softmax(g: Builder, inputs: list[Value | None], opset: int = 13, axis: int = -1) -> Value:
     """Softmax between DequantizeLinear and QuantizeLinear."""
     x, x_scale, x_zero_point, y_scale, y_zero_point = padded_inputs(inputs, 5)
@@ -198,7 +205,7 @@ def qlinear_softmax(g: Builder, inputs: list[Value | None], opset: int = 13, axi
     return _quantized(g, y, y_scale, y_zero_point, x)
 
 
-@lower(f"{MS}QLinearConcat", Case(*_OUT, U8(2, 3), *_IN, U8(2, 4), *_OTHER, axis=1))
+@lower(f"{MS}QLinearConcat", Case(*_OUT, U8(2, 3), *_IN, U8(2, 4), *_OTHER, axis=1), labels=[Label.TO_QDQ])
 def qlinear_concat(g: Builder, inputs: list[Value | None], axis: int) -> Value:
     """Concat between DequantizeLinear and QuantizeLinear."""
     require(len(inputs) >= 5 and len(inputs) % 3 == 2, "each of its inputs needs a scale and a zero point")
@@ -206,7 +213,7 @@ def qlinear_concat(g: Builder, inputs: list[Value | None], axis: int) -> Value:
     return _quantized(g, g.Concat(*parts, axis=axis), inputs[0], inputs[1], inputs[2])
 
 
-@lower(f"{MS}QLinearWhere", Case(BOOL(2, 3), U8(2, 3), *_IN, U8(3), *_OTHER, *_OUT))
+@lower(f"{MS}QLinearWhere", Case(BOOL(2, 3), U8(2, 3), *_IN, U8(3), *_OTHER, *_OUT), labels=[Label.TO_QDQ])
 def qlinear_where(g: Builder, inputs: list[Value | None]) -> Value:
     """Where between DequantizeLinear and QuantizeLinear."""
     condition, x, x_scale, x_zero_point, y, y_scale, y_zero_point, z_scale, z_zero_point = padded_inputs(inputs, 9)
@@ -218,6 +225,7 @@ def qlinear_where(g: Builder, inputs: list[Value | None]) -> Value:
     f"{MS}QuantizeLinear {MS}DequantizeLinear",
     Case(F32(2, 3), *_IN),
     Case(I8(2, 3), const([0.5, 1, 2]), const([1, 0, -1], "int8"), axis=1, op=f"{MS}DequantizeLinear"),
+    labels=[Label.TO_QDQ],
 )
 def contrib_quantizer(g: Builder, inputs: list[Value | None], axis: int | None = None) -> Value:
     """ONNX's operator of the same name."""
@@ -235,6 +243,7 @@ def scaled_product(
 @lower(
     f"{MS}MatMulIntegerToFloat",
     Case(U8(2, 3, 4), _bytes(4, 2), _IN[0], const([0.002, 0.003]), _IN[1], const([0, 0], "int8"), weights(2)),
+    labels=[Label.TO_QDQ],
 )
 def contrib_matmul_integer(g: Builder, inputs: list[Value | None]) -> Value:
     """MatMulInteger, Cast and Mul."""
@@ -245,7 +254,11 @@ def contrib_matmul_integer(g: Builder, inputs: list[Value | None]) -> Value:
     return y + bias if bias else y
 
 
-@lower(f"{MS}DynamicQuantizeMatMul", Case(F32(2, 3, 4), _bytes(4, 2), _scale(0.002), _zero(0, "int8"), weights(2)))
+@lower(
+    f"{MS}DynamicQuantizeMatMul",
+    Case(F32(2, 3, 4), _bytes(4, 2), _scale(0.002), _zero(0, "int8"), weights(2)),
+    labels=[Label.TO_QDQ],
+)
 def contrib_dynamic_matmul(g: Builder, x: Value, inputs: list[Value | None]) -> Value:
     """DynamicQuantizeLinear, MatMulInteger, Cast and Mul."""
     _, b, b_scale, b_zero_point, bias = padded_inputs(inputs, 5)
@@ -263,6 +276,8 @@ def contrib_dynamic_matmul(g: Builder, x: Value, inputs: list[Value | None]) -> 
         *(_bytes(8, 24), weights(24), _IN[0], _scale(0.002), I32(2, low=1, high=3), _IN[1], _zero(0, "int8")),
         num_heads=2,
     ),
+    labels=[Label.TO_QDQ],
+    conditions=[Condition.FINITE],
 )
 def contrib_quantized_attention(
     g: Builder,
@@ -289,6 +304,7 @@ def contrib_quantized_attention(
         *(_zero(3, "int8"), _zero(0, "int8"), None, _zero(-5, "int8"), _zero(0, "int8")),
         outputs=2,
     ),
+    labels=[Label.TO_QDQ],
 )
 def contrib_quantized_embed_norm(g: Builder, x: Value, inputs: list[Value | None], epsilon: float = 1e-12) -> Outputs:
     """Three Gathers and DequantizeLinears, their sum, and LayerNormalization."""

@@ -121,6 +121,7 @@ def whole_product(g: Builder, left: Value, right: Value) -> Value:
     Case(I8(2, 3), const([0.5, 1, 2]), const([1, 0, -1], "int8")),
     Case(U8(2, 4), const([[0.5, 1], [2, 3]]), block_size=2),
     ignores=["output_dtype"],
+    burdens=[Burden.SLOWER],
 )
 def dequantize(g: Builder, x: Value, x_scale: Value, x_zero_point: Value | None, axis: int, block_size: int) -> Value:
     """Cast and multiply. An int32 bias so becomes a float constant, and the int8 pairs around it stay."""
@@ -140,6 +141,8 @@ def dequantize(g: Builder, x: Value, x_scale: Value, x_zero_point: Value | None,
     Case(F32(2, 3), const([0.5, 0.01, 2]), const([1, 0, -1], "int8")),
     Case(F32(2, 4), const([[0.5, 0.1], [2, 3]]), const([[1, 9], [0, 99]], "uint8"), block_size=2),
     ignores=["output_dtype", "saturate"],
+    conditions=[Condition.FINITE, Condition.MODERATE, Condition.NO_NAN],
+    burdens=[Burden.SLOWER],
 )
 def quantize(g: Builder, x: Value, y_scale: Value, y_zero_point: Value | None, axis: int, block_size: int) -> Value:
     """Divide, round, clip and cast."""
@@ -175,6 +178,7 @@ _RESULT_ZERO_POINT = 7
         op="QLinearMatMul",
     ),
     ignores="*",
+    priority=10,
 )
 def unsigned_operands(g: Builder, inputs: list[Value | None]) -> Outputs:
     """Add 128 to int8 operands and to their zero points, for a runtime that has only the uint8 kernel."""
@@ -196,6 +200,7 @@ def unsigned_operands(g: Builder, inputs: list[Value | None]) -> Outputs:
     "MatMulInteger",
     Case(U8(2, 300), const(np.arange(900).reshape(300, 3) % 250, "uint8"), const(3, "uint8")),
     Case(U8(2, 600, low=250), U8(600, 2, low=250), static=True),
+    burdens=[Burden.SLOWER],
 )
 def matmul_integer(g: Builder, x: Value, b: Value, a_zero_point: Value | None, b_zero_point: Value | None) -> Value:
     """Multiply in float32, in stretches short enough for the sums to be exact."""

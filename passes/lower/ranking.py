@@ -17,6 +17,7 @@ _LIMITS = (3840, 1024)
 # A scatter that compares every index with every position costs far more than the rule that needs none.
 _SCATTERS_BY_MASK = ("scatter-by-mask", "scatter-along-axis")
 
+_CONDITIONS = (Condition.NO_NAN, Condition.INTEGERS_BELOW_2_24, Condition.INTEGERS_BELOW_2_53)
 # Given the keys, the values and indices of a round, and the key for what is taken: the keys for the next round.
 _Removal = Callable[[Value, Value, Value, float], Value]
 
@@ -51,7 +52,7 @@ def _in_rounds(g: Builder, x: Value, k: int, axis: int, largest: int, limit: int
     return [g.GatherElements(x, indices, axis=axis), indices]
 
 
-def _register(limit: int) -> None:
+def _register(limit: int, priority: int) -> None:
     cases = [
         Case(F32(2, limit + 90), [limit + 50], outputs=2),
         Case(I32(2 * limit + 9, 2, low=0, high=5), [2 * limit + 5], axis=0, largest=0, outputs=2),
@@ -63,6 +64,9 @@ def _register(limit: int) -> None:
         name="top-k-in-rounds",
         ignores=["sorted"],
         avoids=_SCATTERS_BY_MASK,
+        priority=priority + 10,
+        conditions=_CONDITIONS,
+        burdens=[Burden.SLOWER],
     )
     def top_k_in_rounds(g: Builder, x: Value, k: int, axis: int, largest: int) -> Outputs:
         """Take as many as the target allows, strike those out, and repeat."""
@@ -73,7 +77,15 @@ def _register(limit: int) -> None:
 
         return _in_rounds(g, x, k, x.axis(axis), largest, limit, struck_out)
 
-    @lower("TopK", *cases[1:], name="top-k-in-rounds", ignores=["sorted"])
+    @lower(
+        "TopK",
+        *cases[1:],
+        name="top-k-in-rounds",
+        ignores=["sorted"],
+        priority=priority,
+        conditions=_CONDITIONS,
+        burdens=[Burden.SLOWER],
+    )
     def top_k_past_the_last(g: Builder, x: Value, k: int, axis: int, largest: int) -> Outputs:
         """Take as many as the target allows, strike those out, and repeat."""
         axis = x.axis(axis)
@@ -88,5 +100,5 @@ def _register(limit: int) -> None:
         return _in_rounds(g, x, k, axis, largest, limit, after_the_last)
 
 
-for _limit in _LIMITS:
-    _register(_limit)
+_register(_LIMITS[0], priority=20)
+_register(_LIMITS[1], priority=0)

@@ -33,6 +33,7 @@ _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["S
         F32(2, 4, 3), weights(1, 8, 3), weights(1, 8, 2), None, None, F32(2, 1, 2), hidden_size=2, layout=1, outputs=3
     ),
     ignores="*",
+    priority=20,
 )
 def recurrent_time_first(
     g: Builder, x: Value, initial_h: Value | None, initial_c: Value | None, layout: int
@@ -51,6 +52,7 @@ def recurrent_time_first(
     "LSTM GRU RNN",
     Case(F32(4, 2, 3), weights(1, 8, 3), weights(1, 8, 2), hidden_size=2, outputs=3),
     ignores="*",
+    priority=10,
 )
 def recurrent_sequence_read(g: Builder, inputs: list[Value | None], layout: int) -> Outputs:
     """Add zero times the sequence to the last state, so that the sequence is in use."""
@@ -147,6 +149,8 @@ class _Cell:
         static=[0],
     ),
     ignores=["hidden_size"],
+    conditions=[Condition.WITHIN_RANGE],
+    burdens=[Burden.SLOWER],
 )
 def unroll_recurrent(
     g: Builder,

@@ -32,6 +32,7 @@ _SHARED_OPERANDS = (0, 4)
     ),
     ignores="*",
     stage=Stage.SPELLING,
+    priority=100,
 )
 def recurrent_by_direction(g: Builder, inputs: list[Value | None], direction: str, layout: int) -> Outputs:
     """Run each direction as a layer of its own, where their activations differ."""
@@ -81,6 +82,7 @@ def _forget_from_input(g: Builder, gates: Value | None, size: int, count: int) -
     ),
     ignores="*",
     stage=Stage.SPELLING,
+    priority=90,
 )
 def lstm_uncoupled(g: Builder, w: Value, r: Value, b: Value | None, p: Value | None, input_forget: int) -> Outputs:
     """Give the forget gate the input gate's weights negated, since 1 - Sigmoid(x) is Sigmoid(-x)."""

@@ -38,6 +38,7 @@ _ROUNDS = 10
     _ALL,
     *(Case(F32(2, 3), noop_with_empty_axes=1, op=op) for op in ("ReduceSum", "ReduceL2", "ReduceSumSquare")),
     ignores=["keepdims"],
+    priority=50,
 )
 def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty_axes: int) -> Value:
     """Without axes, only the element-wise part of a reduction is left."""
@@ -48,7 +49,7 @@ def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty
     return g.op(step, x) if step else x
 
 
-@lower(_ALL, Case(F32(2, 3), const([], "int64"), op="ReduceSum"), ignores="*")
+@lower(_ALL, Case(F32(2, 3), const([], "int64"), op="ReduceSum"), ignores="*", priority=40)
 def reduce_without_empty_axes(g: Builder, axes: list[int] | None) -> Outputs:
     """Leave out an empty list of axes, which means the same as none."""
     applies(axes == [])
@@ -59,6 +60,7 @@ def reduce_without_empty_axes(g: Builder, axes: list[int] | None) -> Outputs:
     _ALL.replace("ReduceMean ", ""),
     *(Case(F32(2, 0, 3), [1], op=op, static=True) for op in ("ReduceMax", "ReduceProd", "ReduceL2", "ReduceLogSum")),
     ignores="*",
+    priority=30,
 )
 def reduce_empty(g: Builder, x: Value) -> Value:
     """A reduction of no elements is a constant."""
@@ -73,6 +75,7 @@ def reduce_empty(g: Builder, x: Value) -> Value:
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare",
     *(Case(F32(2, 3, low=0.1), [1], op=op) for op in ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare")),
     Case(F16(2, 3, low=5, high=15), [0], keepdims=0, op="ReduceLogSumExp"),
+    priority=20,
 )
 def reduce_by_sum(g: Builder, x: Value, axes: Value | None, keepdims: int) -> Value:
     """ReduceSum with the element-wise steps around it."""
@@ -115,7 +118,7 @@ def _last_best(g: Builder, op: str, x: Value, axis: int, keepdims: int) -> Value
     return last - g.op(op, flip(g, x, axis), axis=axis, keepdims=keepdims)
 
 
-@lower("ArgMax ArgMin", Case(F32(3, 6), axis=1, select_last_index=1, op="ArgMin"), name="arg-last-index")
+@lower("ArgMax ArgMin", Case(F32(3, 6), axis=1, select_last_index=1, op="ArgMin"), name="arg-last-index", priority=10)
 def arg_last_index_of_floats(g: Builder, x: Value, axis: int, keepdims: int, select_last_index: int) -> Value:
     """Find the last float that equals the extreme one. As in the node, a NaN wins only in the first place."""
     applies(select_last_index and x.dtype in dtypes.FLOATS)
@@ -125,7 +128,11 @@ def arg_last_index_of_floats(g: Builder, x: Value, axis: int, keepdims: int, sel
     return g.Where(g.IsNaN(first if keepdims else g.Squeeze(first, [axis])), 0, place)
 
 
-@lower("ArgMax ArgMin", Case(I32(3, 6, low=0, high=2), axis=1, select_last_index=1, keepdims=0))
+@lower(
+    "ArgMax ArgMin",
+    Case(I32(3, 6, low=0, high=2), axis=1, select_last_index=1, keepdims=0),
+    conditions=[Condition.NO_NAN],
+)
 def arg_last_index(g: Builder, x: Value, axis: int, keepdims: int, select_last_index: int) -> Value:
     """Otherwise search the flipped axis."""
     applies(select_last_index)
@@ -134,7 +141,7 @@ def arg_last_index(g: Builder, x: Value, axis: int, keepdims: int, select_last_i
     return _last_best(g, g.node.op, x, axis, keepdims)
 
 
-@lower("TopK", Case(F32(3, 6), [2], largest=0, outputs=2), name="top-k-plain", ignores="*")
+@lower("TopK", Case(F32(3, 6), [2], largest=0, outputs=2), name="top-k-plain", ignores="*", priority=50)
 def smallest_floats(g: Builder, x: Value, axis: int, largest: int) -> Outputs:
     """Find the smallest floats as the largest of the negated ones, with NaN last."""
     applies(not largest and x.dtype in dtypes.FLOATS)
@@ -145,7 +152,14 @@ def smallest_floats(g: Builder, x: Value, axis: int, largest: int) -> Outputs:
     return [g.GatherElements(x, places, axis=axis), places]
 
 
-@lower("TopK", Case(I32(3, 6), [2], largest=0, outputs=2), Case(F32(3, 6), [2], largest=0, outputs=2), ignores="*")
+@lower(
+    "TopK",
+    Case(I32(3, 6), [2], largest=0, outputs=2),
+    Case(F32(3, 6), [2], largest=0, outputs=2),
+    ignores="*",
+    priority=40,
+    conditions=[Condition.NO_NAN],
+)
 def top_k_plain(g: Builder, x: Value, largest: int, sorted: int) -> Outputs:
     """Otherwise always sort, and negate the values for the smallest."""
     applies(not largest or not sorted)
@@ -162,7 +176,7 @@ def top_k_plain(g: Builder, x: Value, largest: int, sorted: int) -> Outputs:
     return [mirrored(results.first), results[1]]
 
 
-@lower("CumSum", Case(F32(2, 5), const(1, "int64")), ignores="*")
+@lower("CumSum", Case(F32(2, 5), const(1, "int64")), ignores="*", priority=20)
 def cum_sum_int32_axis(g: Builder, axis: Value) -> Outputs:
     """Give the axis as int32, the only type that onnxruntime 1.0 and 1.1 read."""
     applies(axis.dtype == dtypes.INT64)
@@ -194,6 +208,8 @@ def _running_total_of_any_length(g: Builder, x: Value, axis: int, exclusive: int
     "CumSum CumProd",
     Case(F32(2, 5), const(1, "int64"), exclusive=1),
     Case(I32(5, 2, low=-3, high=3), const(-2, "int32"), reverse=1, op="CumProd"),
+    priority=10,
+    burdens=[Burden.SLOWER],
 )
 def running_total(g: Builder, x: Value, axis: int, exclusive: int, reverse: int) -> Value:
     """Combine with shifted copies, doubling the shift; for a dynamic length, in ten rounds of eight shifts each."""

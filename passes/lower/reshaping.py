@@ -14,7 +14,7 @@ _MAX_RANK = 8
 _EVERY_RESHAPE = "Reshape Squeeze Unsqueeze Flatten"
 
 
-@lower("Squeeze", Case(F32(2, 1, 3), static=True), ignores="*")
+@lower("Squeeze", Case(F32(2, 1, 3), static=True), ignores="*", priority=50)
 def squeeze_with_axes(g: Builder, x: Value, axes: Value | None) -> Value:
     """Name the axes of size 1."""
     applies(axes is None)
@@ -41,6 +41,7 @@ def _constant_shape(g: Builder, x: Value) -> list[int]:
     Case(F32(2, 3, 4), [2], op="Unsqueeze", static=[2]),
     Case(F32(2, 3, 4), axis=2, op="Flatten", static=[2]),
     ignores="*",
+    priority=40,
 )
 def reshape_to_constant(g: Builder, x: Value) -> Value:
     """Reshape to a constant shape, with 0 for a size that stays or -1 for the one that is left."""
@@ -54,6 +55,7 @@ def reshape_to_constant(g: Builder, x: Value) -> Value:
     Case(F32(2, 1, 4), [1], op="Squeeze"),
     Case(F32(2, 4), [0, -1], op="Unsqueeze"),
     Case(F32(2, 3, 4), axis=-1, op="Flatten"),
+    priority=10,
 )
 def reshape_to_computed(g: Builder, x: Value, axes: list[int] | None, axis: int | None) -> Value:
     """Reshape to a shape that is computed from the input's."""
@@ -78,7 +80,7 @@ def _sizes_that_may_be_zero(g: Builder, x: Value, allowzero: int) -> list[Dim]:
     return wanted
 
 
-@lower("Reshape", name="reshape-without-allowzero", avoids=["reshape-to-computed"])
+@lower("Reshape", name="reshape-without-allowzero", avoids=["reshape-to-computed"], priority=30)
 def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value:
     """Line each dynamic size up with an axis of the input that is empty whenever that size is 0."""
     wanted = _sizes_that_may_be_zero(g, x, allowzero)
@@ -110,7 +112,7 @@ def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
     return g.Squeeze(y, added_to_result) if added_to_result else y
 
 
-@lower("Reshape", name="reshape-without-allowzero")
+@lower("Reshape", name="reshape-without-allowzero", priority=20)
 def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value:
     """Failing that, use Tile to empty each axis of the input on which the result is empty."""
     rank = len(_sizes_that_may_be_zero(g, x, allowzero))
@@ -119,7 +121,7 @@ def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
     return g.Reshape(g.Tile(x, vector(g, g.Min(shape, 1), *[1] * (x.rank - rank))), shape)
 
 
-@lower("Reshape", name="reshape-without-allowzero", ignores="*")
+@lower("Reshape", name="reshape-without-allowzero", ignores="*", priority=10, conditions=[Condition.NOT_EMPTY])
 def reshape_unless_empty(g: Builder, allowzero: int) -> Outputs:
     """Failing that too, leave allowzero out, which is exact for inputs that are not empty."""
     applies(allowzero)
@@ -127,7 +129,13 @@ def reshape_unless_empty(g: Builder, allowzero: int) -> Outputs:
     return g.same(allowzero=None)
 
 
-@lower(_EVERY_RESHAPE, Case(F32(2, 3, 4), axis=1, op="Flatten"), name="reshape-to-constant", ignores="*")
+@lower(
+    _EVERY_RESHAPE,
+    Case(F32(2, 3, 4), axis=1, op="Flatten"),
+    name="reshape-to-constant",
+    ignores="*",
+    conditions=[Condition.NOT_EMPTY],
+)
 def reshape_to_constant_unless_empty(g: Builder, x: Value) -> Value:
     """As a last resort use both, which is exact for inputs that are not empty."""
     sizes = _constant_shape(g, x)

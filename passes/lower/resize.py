@@ -55,7 +55,11 @@ def exact_scales(g: Builder, x: Value) -> Value:
 
 
 @lower(
-    "Resize", Case(_IMAGE, None, const([2, 1.5]), axes=[3, 2]), Case(_IMAGE, None, None, [7], axes=[-1]), ignores="*"
+    "Resize",
+    Case(_IMAGE, None, const([2, 1.5]), axes=[3, 2]),
+    Case(_IMAGE, None, None, [7], axes=[-1]),
+    ignores="*",
+    priority=60,
 )
 def resize_every_axis(
     g: Builder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None, axes: list[int] | None
@@ -78,14 +82,14 @@ def resize_every_axis(
     return g.same(roi=roi, scales=concat(g, whole(scales, [g.const([1.0])] * x.rank), 0), sizes=None, axes=None)
 
 
-@lower("Resize", Case(_IMAGE, const([]), const([]), [1, 2, 8, 7]), ignores="*")
+@lower("Resize", Case(_IMAGE, const([]), const([]), [1, 2, 8, 7]), ignores="*", priority=50)
 def resize_without_empty_operands(g: Builder, roi: Value | None, scales: Value | None) -> Outputs:
     """Leave out the empty tensors that opset 11 uses for operands that are not given."""
     applies((roi and not _given(roi)) or (scales and not _given(scales)))
     return g.same(roi=_given(roi), scales=_given(scales))
 
 
-@lower("Resize", Case(_IMAGE, None, const([1, 1, 2, 3])), ignores="*")
+@lower("Resize", Case(_IMAGE, None, const([1, 1, 2, 3])), ignores="*", priority=40)
 def resize_nearest_asymmetric(
     g: Builder, x: Value, mode: str, nearest_mode: str, coordinate_transformation_mode: str
 ) -> Outputs:
@@ -100,14 +104,14 @@ def resize_nearest_asymmetric(
     return g.same(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
-@lower("Resize", Case(_IMAGE, None, const([1, 1, 2, 2]), mode="linear"), ignores="*")
+@lower("Resize", Case(_IMAGE, None, const([1, 1, 2, 2]), mode="linear"), ignores="*", priority=30)
 def resize_to_sizes(g: Builder, x: Value, scales: list[float] | None) -> Outputs:
     """Give sizes in place of whole-number scales."""
     applies(scales and not g.operands.given("axes") and all(scale == int(scale) for scale in scales))
     return g.same(scales=None, sizes=g.Shape(x) * np.array(scales, np.int64))
 
 
-@lower("Resize", Case(_IMAGE, None, None, [1, 2, 8, 15], mode="linear", static=True), ignores="*")
+@lower("Resize", Case(_IMAGE, None, None, [1, 2, 8, 15], mode="linear", static=True), ignores="*", priority=20)
 def resize_to_scales(g: Builder, x: Value, sizes: Value | None, keep_aspect_ratio_policy: str) -> Outputs:
     """Give constant scales in place of sizes."""
     applies(_given(sizes) and keep_aspect_ratio_policy == "stretch" and not g.operands.given("axes"))
@@ -254,7 +258,7 @@ def _enlarged(g: Builder, x: Value, axis: int, groups: dict[int, Array]) -> Valu
     return reshape(g, concat(g, parts, axis + 1), *sizes)
 
 
-@lower("Resize", ignores=("roi", "nearest_mode", "extrapolation_value"))
+@lower("Resize", ignores=("roi", "nearest_mode", "extrapolation_value"), priority=10, conditions=[Condition.FINITE])
 def resize_by_phases(
     g: Builder, x: Value, scales: Value | None, mode: str, coordinate_transformation_mode: str, cubic_coeff_a: float
 ) -> Value:
@@ -298,6 +302,7 @@ def resize_by_phases(
         coordinate_transformation_mode="tf_crop_and_resize",
         extrapolation_value=9.0,
     ),
+    conditions=[Condition.FINITE],
 )
 def resize_by_gather(
     g: Builder,

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32
-from onnxfix._rules import F16, F64, I8, Builder, Case, Condition, Outputs, Stage, Value, applies, lower, weights
+from onnxfix._rules import F16, F64, I8, Builder, Case, Condition, Label, Outputs, Stage, Value, applies, lower, weights
 
 from ..idioms import clip_bounds
 
@@ -124,12 +124,20 @@ def _converted(g: Builder, value: Value, dtype: int) -> Value:
 def _register(rank: int, widening_cases: Sequence[Case] = (), narrowing_cases: Sequence[Case] = ()) -> None:
     """Each choice of type is a rule of its own, so that the driver goes on to the next if the target lacks one."""
 
-    @lower("*", *widening_cases, ignores="*", stage=Stage.WIDENING)
+    @lower("*", *widening_cases, ignores="*", stage=Stage.WIDENING, priority=20 - 10 * rank)
     def cast_around(g: Builder) -> Outputs:
         """Compute in a wider type that holds every value, and cast back."""
         return _computed_in(g, _EXACT.get(_refused(g), ()), rank)
 
-    @lower("*", *narrowing_cases, ignores="*", stage=Stage.NARROWING)
+    @lower(
+        "*",
+        *narrowing_cases,
+        ignores="*",
+        stage=Stage.NARROWING,
+        priority=30 - 10 * rank,
+        labels=[Label.FEWER_DIGITS],
+        conditions=[Condition.INTEGERS_BELOW_2_24, Condition.INTEGERS_BELOW_2_31],
+    )
     def narrow_around(g: Builder) -> Outputs:
         """Compute in a narrower type where the target has no other, with a warning about what is lost."""
         old = _refused(g)

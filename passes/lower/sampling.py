@@ -106,6 +106,7 @@ _GRID = F32(2, 3, 4, 2, low=-1.4, high=1.4)
     Case(F32(2, 3, 4, 5), _GRID, mode="nearest", padding_mode="border", align_corners=1),
     Case(F32(2, 3, 4, 5), _GRID, mode="cubic", padding_mode="reflection"),
     Case(F32(2, 2, 3, 4, 5), F32(2, 2, 3, 2, 3), padding_mode="reflection", align_corners=1),
+    conditions=[Condition.NOT_EMPTY],
 )
 def grid_sample(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
     """Gather the neighbouring pixels and weigh them, for any rank and mode."""
@@ -157,6 +158,7 @@ def affine_grid(g: Builder, x: Value, size: Value, align_corners: int) -> Value:
         pads=[1, 0, 0, 1],
     ),
     ignores=["kernel_shape"],
+    conditions=[Condition.FINITE, Condition.NOT_EMPTY],
 )
 def deform_conv(
     g: Builder,
@@ -205,6 +207,8 @@ def deform_conv(
         sampling_ratio=2,
     ),
     Case(F32(2, 3, 8, 9), const([[0, 1, 5, 6]]), [0], declines="sampling_ratio"),
+    priority=10,
+    conditions=[Condition.FINITE, Condition.NOT_EMPTY],
 )
 def roi_align(
     g: Builder,

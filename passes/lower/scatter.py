@@ -22,7 +22,10 @@ _REDUCERS = {
 
 
 @lower(
-    "ScatterND ScatterElements", Case(F32(4, 3), [[1], [3]], F32(2, 3), reduction="none", static=[0, 1]), ignores="*"
+    "ScatterND ScatterElements",
+    Case(F32(4, 3), [[1], [3]], F32(2, 3), reduction="none", static=[0, 1]),
+    ignores="*",
+    priority=30,
 )
 def scatter_without_attribute(g: Builder, reduction: str) -> Outputs:
     """Leave out reduction="none", which some releases of TensorRT 10 refuse."""
@@ -42,7 +45,13 @@ def _as_rows(g: Builder, x: Value, indices: Value, updates: Value, axis: int | N
     return reshape(g, table, -1, width), reshape(g, rows, -1), reshape(g, updates, -1, width)
 
 
-@lower("ScatterND", Case(F32(4, 3, 2), [[1, -1], [3, 0]], F32(2, 2), static=[0, 1]), ignores="*")
+@lower(
+    "ScatterND",
+    Case(F32(4, 3, 2), [[1, -1], [3, 0]], F32(2, 2), static=[0, 1]),
+    ignores="*",
+    priority=20,
+    conditions=[Condition.NOT_EMPTY],
+)
 def scatter_nd_to_elements(g: Builder, x: Value, indices: Value, updates: Value, reduction: str) -> Value:
     """Merge the indexed axes, and use ScatterElements."""
     table, rows, written = _as_rows(g, x, indices, updates, None)
@@ -57,6 +66,8 @@ def scatter_nd_to_elements(g: Builder, x: Value, indices: Value, updates: Value,
     Case(F32(4, 3), [[1], [-1]], F32(2, 3), static=True),
     *(Case(F32(4, 3), I64(5, 1, low=-4, high=3), F32(5, 3), reduction=name, static=True) for name in _REDUCERS),
     Case(I32(2, 4), I64(2, 3, low=0, high=3), I32(2, 3), reduction="mean", axis=1, op="ScatterElements", static=True),
+    priority=10,
+    conditions=[Condition.NOT_EMPTY],
 )
 def scatter_by_mask(g: Builder, x: Value, indices: Value, updates: Value, reduction: str, axis: int | None) -> Value:
     """Compare every update's position with every row, and reduce the matches. For static sizes within a limit."""
@@ -85,6 +96,7 @@ def scatter_by_mask(g: Builder, x: Value, indices: Value, updates: Value, reduct
     "TensorScatter",
     Case(F32(2, 3, 5, 2), F32(2, 3, 2, 2), I64(2, low=0, high=3)),
     Case(F32(2, 5, 2), F32(2, 3, 2), I64(2, low=3, high=9), mode="circular"),
+    conditions=[Condition.NOT_EMPTY],
 )
 def tensor_scatter(g: Builder, x: Value, update: Value, write_indices: Value | None, axis: int, mode: str) -> Value:
     """For each position of the cache, select the update that lands there, if any."""

@@ -30,6 +30,7 @@ def _grown(g: Builder, values: Value, axis: int, size: Value, filler: int) -> Va
     "ScatterElements",
     *(Case(*_OPERANDS, axis=1, reduction=name) for name in _REDUCERS),
     Case(I32(4, 3), I64(5, 2, low=0, high=3), I32(5, 2)),
+    burdens=[Burden.SLOWER],
 )
 def scatter_along_axis(g: Builder, x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
     """Compare each update's index with every position along the axis, and reduce the matches."""

@@ -160,14 +160,14 @@ def cast_like(g: Builder, x: Value, target_type: Value) -> Value:
     return x if x.dtype == target_type.dtype else g.Cast(x, to=target_type.dtype, **g.node.attrs)
 
 
-@lower("Cast", Case(F32(2, 3), to=dtypes.FLOAT), ignores="*")
+@lower("Cast", Case(F32(2, 3), to=dtypes.FLOAT), ignores="*", priority=50)
 def needless_cast(g: Builder, x: Value, to: int) -> Value:
     """Leave out a Cast to the type that its input has."""
     applies(x.dtype == to)
     return x
 
 
-@lower("Cast", Case(I64(2, 3, low=0), to=dtypes.UINT8), ignores="*")
+@lower("Cast", Case(I64(2, 3, low=0), to=dtypes.UINT8), ignores="*", priority=40)
 def cast_through_float(g: Builder, x: Value, to: int) -> Value:
     """Cast uint8 by way of float32, its only partner in TensorRT 8.5."""
     applies(dtypes.UINT8 in (x.dtype, to) and not {x.dtype, to} & dtypes.FLOATS)

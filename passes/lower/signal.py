@@ -37,6 +37,7 @@ def _tables(g: Builder, rows: Value, columns: Value, length: Value, dtype: int) 
     Case(F32(2, 6, 1), onesided=1, static=[2]),
     Case(F32(2, 5, 3, 2), const(7, "int64"), const(1, "int64"), inverse=1, static=[3]),
     Case(F32(2, 4, 2), inverse=1, onesided=1, static=[2]),
+    conditions=[Condition.FINITE],
 )
 def dft(g: Builder, x: Value, dft_length: Value | None, axis: int | None, inverse: int, onesided: int) -> Value:
     """Multiply by the Fourier matrix."""
@@ -71,6 +72,7 @@ def dft(g: Builder, x: Value, dft_length: Value | None, axis: int | None, invers
     "STFT",
     Case(F32(2, 30, 1), const(4, "int64"), weights(8), static=[2]),
     Case(F32(2, 30, 1), const(5, "int64"), None, const(6, "int64"), onesided=0, static=[2]),
+    conditions=[Condition.FINITE, Condition.NOT_EMPTY],
 )
 def stft(g: Builder, x: Value, frame_step: int, window: Value | None, frame_length: int | None, onesided: int) -> Value:
     """One strided Conv with the windowed Fourier matrix."""

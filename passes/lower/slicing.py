@@ -12,14 +12,14 @@ from onnxfix._rules import F32, I64, Builder, Case, Outputs, Value, applies, low
 from ..idioms import END, Size, clamp, dim, from_front, scalar, take
 
 
-@lower("Slice", Case(F32(4, 5, 6), [1], [3]), ignores="*")
+@lower("Slice", Case(F32(4, 5, 6), [1], [3]), ignores="*", priority=20)
 def slice_with_axes(g: Builder, starts: Value, axes: Value | None) -> Outputs:
     """Write the default axes out, which TensorRT's parser gets wrong."""
     applies(axes is None)
     return g.same(axes=g.const(np.arange(starts.size(0)), starts.dtype))
 
 
-@lower("Slice", Case(F32(2, 4, 5, 6), [-2], [END], [3], static=[1, 2, 3]))
+@lower("Slice", Case(F32(2, 4, 5, 6), [-2], [END], [3], static=[1, 2, 3]), priority=10)
 def slice_spelled_out(
     g: Builder, x: Value, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None
 ) -> Value:

@@ -17,13 +17,6 @@ _WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "M
 Changes = dict[str, Any]
 
 
-def _spelling(ops: str, *cases: Case) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lower(ops, *cases, stage=Stage.SPELLING, ignores="*")
-
-
-_barrier = lower("*", stage=Stage.BARRIER, ignores="*")
-
-
 def _kept_with(g: Builder, changes: Changes) -> Outputs:
     applies(changes)
     return g.kept(**changes)
@@ -62,13 +55,16 @@ def _left_out(g: Builder) -> Changes:
     return {name: value for name, value in _defaults(g).items() if not g.operands.given(name)}
 
 
-@_spelling(
+@lower(
     "*",
     Case(F32(1, 2, 5, 5), weights(3, 2, 3, 3), op="Conv", static=(1,)),
     Case(F32(2, 3, 4), op="Transpose"),
     Case(F32(2, 5), [0], [1], op="Slice"),
     Case(F32(2, 3), op="ReduceMean"),
     Case(F32(2, 3), op="Softmax"),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=80,
 )
 def explicit_defaults(g: Builder) -> Outputs:
     """Write out each attribute and list of axes that was left to its default."""
@@ -128,13 +124,16 @@ def _bounds_in_range(g: Builder) -> Changes:
     return changes
 
 
-@_spelling(
+@lower(
     "*",
     Case(F32(2, 3, 4), op="Softmax", axis=-2),
     Case(F32(2, 3), [-1, 0], op="Unsqueeze"),
     Case(F32(2, 3, 4), [-1, 1], op="Gather", axis=-1, static=(2,)),
     Case(F32(2, 5), [-4], [2**62], [-1], op="Slice", static=(1,)),
     Case(F32(2, 3, 4), [0, -1], op="Reshape", static=True),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=70,
 )
 def positive_axes(g: Builder) -> Outputs:
     """Count axes, constant indices and bounds from the front, and write out the sizes of a Reshape."""
@@ -172,18 +171,28 @@ def as_they_are(g: Builder, results: list[Value]) -> list[Value]:
     return results
 
 
-@_spelling(
+@lower(
     f"{BROADCASTING} MatMul",
     Case(F32(2, 3, 4), F32(4), op="Add"),
     Case(BOOL(3), F32(2, 3), const(1.5), op="Where"),
     Case(F32(2, 3, 4), weights(4, 5), op="MatMul", static=(2,)),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=60,
 )
 def equal_ranks(g: Builder) -> Outputs:
     """Give the operands of a broadcast the same rank."""
     return again(g, _with_equal_ranks(g))
 
 
-@_spelling("*", Case(F32(2, 3, 4), op="ReduceMax", keepdims=1), Case(F32(2, 3), [-1], op="ReduceSum"))
+@lower(
+    "*",
+    Case(F32(2, 3, 4), op="ReduceMax", keepdims=1),
+    Case(F32(2, 3), [-1], op="ReduceSum"),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=50,
+)
 def explicit_and_positive(g: Builder) -> Outputs:
     """Write out the defaults and count from the front, both at once."""
     applies(_is_respellable(g))
@@ -207,11 +216,14 @@ def _neutral_inputs(g: Builder) -> Changes:
     return {}
 
 
-@_spelling(
+@lower(
     "Conv ConvTranspose Gemm LayerNormalization Pad",
     Case(F32(1, 2, 5, 5), weights(3, 2, 3, 3), op="Conv", static=(1,)),
     Case(F32(2, 3), weights(3, 4), op="Gemm", static=(1,)),
     Case(F32(2, 3), [0, 1, 0, 1], op="Pad"),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=40,
 )
 def explicit_inputs(g: Builder) -> Outputs:
     """Supply a bias or a fill value of zero, and write out the defaults."""
@@ -220,8 +232,13 @@ def explicit_inputs(g: Builder) -> Outputs:
     return g.kept(**_left_out(g), **missing)
 
 
-@_spelling(
-    "*", Case(F32(2, 3), op="LeakyRelu", alpha=0.01), Case(F32(1, 2, 4), op="MaxPool", kernel_shape=[2], strides=[1])
+@lower(
+    "*",
+    Case(F32(2, 3), op="LeakyRelu", alpha=0.01),
+    Case(F32(1, 2, 4), op="MaxPool", kernel_shape=[2], strides=[1]),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=30,
 )
 def implicit_defaults(g: Builder) -> Outputs:
     """Leave out each attribute that has its default value."""
@@ -233,10 +250,13 @@ def implicit_defaults(g: Builder) -> Outputs:
     return _kept_with(g, {name: None for name in optional if np.array_equal(g.node.attrs[name], defaults[name])})
 
 
-@_spelling(
+@lower(
     BROADCASTING,
     Case(F32(2, 3, 4), F32(3, 1), op="Mul", static=True),
     Case(I32(2, 3), const(2, "int32"), op="Sub", static=True),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=20,
 )
 def equal_shapes(g: Builder) -> Outputs:
     """Expand the operands of a broadcast to the shape of its result."""
@@ -265,7 +285,7 @@ def times_minus_one_twice(g: Builder, x: Value) -> Value | None:
     return g.Mul(g.Mul(x, -1), -1) if x.fact.dtype in dtypes.FLOATS | dtypes.SIGNED else None
 
 
-@_spelling("Concat", Case(F32(1, 3), weights(1, 2), axis=1, static=True))
+@lower("Concat", Case(F32(1, 3), weights(1, 2), axis=1, static=True), stage=Stage.SPELLING, ignores="*", priority=20)
 def computed_operands(g: Builder) -> Outputs:
     """Negate the model's inputs twice, for a runtime that expects a node behind each operand."""
     operands = [value for value in g.inputs if value]
@@ -276,19 +296,19 @@ def computed_operands(g: Builder) -> Outputs:
     return g.at(schemas.DIALECT, g.node.op, 1, *inputs, **g.node.attrs)
 
 
-@_barrier
+@lower("*", stage=Stage.BARRIER, ignores="*", priority=20)
 def unfuse(g: Builder) -> Outputs:
     """Negate the computed operands twice, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: negated_twice(g, x))
 
 
-@_barrier
+@lower("*", stage=Stage.BARRIER, ignores="*", priority=10)
 def unfuse_by_product(g: Builder) -> Outputs:
     """Multiply the computed operands by -1 twice, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: times_minus_one_twice(g, x))
 
 
-@_barrier
+@lower("*", stage=Stage.BARRIER, ignores="*")
 def unfuse_by_maximum(g: Builder) -> Outputs:
     """Take Max(x, x) of the computed operands, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: g.Max(x, x) if x.fact.dtype in dtypes.FLOATS | dtypes.INTEGERS else None)

@@ -179,7 +179,7 @@ _CASES = (
 )
 
 
-@lower(OPS, *_CASES, stage=Stage.SPELLING, ignores="*")
+@lower(OPS, *_CASES, stage=Stage.SPELLING, ignores="*", priority=10)
 def lower_rank(g: Builder) -> Outputs:
     """Merge the axes that the node treats alike, between two Reshapes."""
     applies(max(value.rank for value in _data(g)) > 2)

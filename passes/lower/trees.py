@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.caveats import Condition
 from onnxfix._graph.dtypes import INT32, Array
 from onnxfix._rules import F32, I64, Builder, Burden, Case, Outputs, Value, lower, require
 
@@ -158,6 +159,8 @@ _MIXED_MODES = ["BRANCH_GT", "BRANCH_NEQ", "LEAF", "LEAF", "LEAF", "BRANCH_GTE",
     _case(_SAMPLES, "target", [0, 1, 0, 1, 0], _WEIGHTS, n_targets=2, aggregate_function="MAX"),
     _case(F32(9, 3, low=-2, high=2), "target", [0] * 5, _WEIGHTS, n_targets=1, nodes_modes=_MIXED_MODES),
     ignores="*",
+    conditions=[Condition.FINITE],
+    burdens=[Burden.SLOWER],
 )
 def tree_regressor(
     g: Builder, x: Value, aggregate_function: str = "SUM", post_transform: str = "NONE", n_targets: int = 1
@@ -186,6 +189,8 @@ def tree_regressor(
         post_transform="LOGISTIC",
     ),
     ignores="*",
+    conditions=[Condition.FINITE],
+    burdens=[Burden.SLOWER],
 )
 def tree_classifier(g: Builder, x: Value, post_transform: str = "NONE") -> Outputs:
     """Walk the trees with Gather, one level at a time, add the votes of their leaves, and take the best class."""
@@ -230,7 +235,7 @@ _FUNCTIONS = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
-@lower(f"{ML}TreeEnsemble", ignores="*")
+@lower(f"{ML}TreeEnsemble", ignores="*", conditions=[Condition.FINITE], burdens=[Burden.SLOWER])
 def tree_ensemble(g: Builder, x: Value, aggregate_function: int, post_transform: int, n_targets: int = 1) -> Value:
     """Walk the trees with Gather, one level at a time, and combine their leaves."""
     require(aggregate_function in range(len(_FUNCTIONS)), f"{aggregate_function} is no aggregate_function")

@@ -37,6 +37,7 @@ def _pads(g: Builder, x: Value, kernel: list[int]) -> list[int]:
     Case(F32(1, 2, 5, 6), op="MaxPool", kernel_shape=[2, 3], auto_pad="SAME_UPPER", static=True),
     stage=Stage.SPELLING,
     ignores="*",
+    priority=10,
 )
 def explicit_pads(g: Builder, x: Value, auto_pad: str, kernel_shape: list[int] | None) -> Outputs:
     """Write out the pads that auto_pad implies for static sizes."""
@@ -62,6 +63,7 @@ def _shares_inside(size: int, before: int, after: int, kernel: int, stride: int)
     Case(F32(1, 2, 6, 5), kernel_shape=[3, 2], strides=[2, 1], auto_pad="SAME_LOWER", static=True),
     stage=Stage.SPELLING,
     ignores="*",
+    priority=10,
 )
 def pad_before_averaging(
     g: Builder, x: Value, kernel_shape: list[int], strides: list[int] | None, count_include_pad: int
@@ -103,6 +105,7 @@ def pad_before_convolving(g: Builder, x: Value, w: Value) -> Outputs:
     Case(F32(1, 2, 6, 5), weights(3, 2, 1, 1), strides=[2, 3]),
     Case(F32(1, 2, 5, 5), weights(3, 2, 1, 1), strides=[2, 1], pads=[1, 0, 1, 2]),
     ignores="*",
+    priority=10,
 )
 def slice_before_convolving(g: Builder, x: Value, w: Value, strides: list[int] | None) -> Outputs:
     """For a kernel of one pixel, take the strides as the steps of a Slice."""

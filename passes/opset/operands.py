@@ -124,7 +124,12 @@ def dropout_for_inference(g: Builder, training_mode: int | None) -> Outputs:
     return g.older(training_mode=None, seed=None, ratio=None)
 
 
-@downgrade("Reshape-14", Case(F32(2, 6), [3, -1], allowzero=1), Case(F32(0, 3), [3, 0], allowzero=1))
+@downgrade(
+    "Reshape-14",
+    Case(F32(2, 6), [3, -1], allowzero=1),
+    Case(F32(0, 3), [3, 0], allowzero=1),
+    conditions=[Condition.NOT_EMPTY],
+)
 def reshape_without_allowzero(g: Builder, x: Value, shape: Value, allowzero: int) -> Outputs | Value:
     """Without allowzero, a 0 in the shape copies the input's size."""
     if not allowzero:
@@ -202,7 +207,9 @@ def group_norm_per_group(g: Builder) -> Outputs:
     raise Declined("GroupNormalization-18 scales per group instead of per channel, and was withdrawn")
 
 
-@upgrade("GroupNormalization-21", Case(_GROUPED, weights(2), weights(2), num_groups=2))
+@upgrade(
+    "GroupNormalization-21", Case(_GROUPED, weights(2), weights(2), num_groups=2), conditions=[Condition.NOT_EMPTY]
+)
 def group_norm_per_channel(g: Builder, x: Value, scale: Value, bias: Value, num_groups: int) -> Outputs:
     def per_channel(values: Value) -> Value:
         return reshape(g, g.Expand(reshape(g, values, -1, 1), dim(g, x, 1) / dim(g, values, 0)), -1)

@@ -9,13 +9,13 @@ from __future__ import annotations
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Context, Outcome
+from onnxfix._rules import Label
 from onnxfix._rules.driver import CONVERSION, Goal, legalize
 from onnxfix._rules.registry import rules
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import is_allowed
 
 from ..editing import tally
-from ..lower import qoperators
 
 _PER_AXIS_OPSET = 13
 # Where the operators that may have a scale for each channel have it.
@@ -31,12 +31,7 @@ def restate_as_qdq(model: Model, context: Context) -> Outcome | None:
         if target.operators is not None and node.kind not in target.operators
         if not is_allowed(node, context.options.allow_op)
     ]
-    names = {
-        rule.name
-        for node in lacking
-        for rule in rules().lowerings_for(node.kind)
-        if rule.function.__module__ == qoperators.__name__
-    }
+    names = {rule.name for node in lacking for rule in rules().lowerings_for(node.kind) if Label.TO_QDQ in rule.labels}
     if not names:
         return None
     opset = model.opset
