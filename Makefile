@@ -15,7 +15,7 @@ demo: $(VENV)/.base
 	$(MAKE) --no-print-directory -C models -B generator.trt.onnx
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --ignore-glob "tests/test_export*.py" --ignore tests/test_other_environments.py
+	$(BIN)/python -m pytest -q -n auto --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -24,18 +24,18 @@ lint: $(VENV)/.lint
 
 test-torch: $(VENV)/.test
 	$(BIN)/python -m pip install -q torch==2.13.0 onnxscript transformers
-	$(BIN)/python -m pytest -q tests/test_export*.py
+	$(BIN)/python -m pytest -q tests/export
 
 test-floors:
 	$(PYTHON) -m venv .cache/floors
 	.cache/floors/bin/pip install -q -r tools/floors.txt . pytest hypothesis
-	.cache/floors/bin/python -m pytest -q tests/test_repairs.py tests/test_checking.py tests/test_compare.py \
-		tests/test_made_up_inputs.py tests/test_faults.py tests/test_model_repo.py -k "not modelled"
+	.cache/floors/bin/python -m pytest -q tests/passes/repair tests/check/test_checking.py tests/commands tests/inputs \
+		tests/files/test_safe_saving.py tests/cli/test_model_repo.py -k "not modelled"
 
 # Old onnxruntime and OpenCV releases, and RKNN. It needs micromamba, for the old Pythons.
 test-runtimes: $(VENV)/.test
 	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.1 onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 rknn
-	$(BIN)/python -m pytest -q -n auto tests/test_other_environments.py
+	$(BIN)/python -m pytest -q -n auto tests/real_runtimes/test_other_environments.py
 
 docs: $(VENV)/.base
 	$(BIN)/python tools/generate_docs.py

@@ -3,25 +3,25 @@
 from onnxfix._pipeline.contract import Alias, Library, Pass, When
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface
-from onnxfix._rules.registry import import_all
+from onnxfix._rewrite.registry import import_all
 
 from . import element_types, legalize
-from .class_scores import unzip_class_scores
-from .cleanup import remove_dead_code, remove_identities
+from .cleanup.fold import fold_after_lowering, fold_constants
+from .cleanup.functions import inline_functions
+from .cleanup.no_ops import remove_dead_code, remove_identities
+from .cleanup.omitted_inputs import drop_omitted_inputs
+from .cleanup.simplify import simplify
 from .edits import cut, fix_sizes, free_batch
-from .fixed_sizes import fix_selected_sizes
 from .float16 import NEAR_TIES, prepare_for_float16
-from .fold import fold_after_lowering, fold_constants
-from .functions import inline_functions
-from .import_sizes import restate_sizes
-from .layout import lay_out
-from .names import stabilize_names
-from .omitted_inputs import drop_omitted_inputs
-from .outputs import remove_outputs
+from .interface.class_scores import unzip_class_scores
+from .interface.file_format import fit_file_format
+from .interface.names import stabilize_names
+from .interface.outputs import remove_outputs
 from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_qdq
 from .repair import repair
-from .simplify import simplify
-from .size_arithmetic import restate_size_arithmetic
+from .sizes.data_dependent import fix_selected_sizes
+from .sizes.importers import restate_sizes
+from .sizes.shape_tensors import restate_size_arithmetic
 
 __all__ = ["LIBRARY"]
 
@@ -88,7 +88,7 @@ _PIPELINE = (
     Pass("size-arithmetic", restate_size_arithmetic),
     Pass("import-sizes", restate_sizes),
     Pass("names", stabilize_names, Interface.RENAME, asked_by=lambda options: bool(options.rename)),
-    Pass("layout", lay_out, Interface.RENAME | Interface.RESIZE, When.ALWAYS),
+    Pass("layout", fit_file_format, Interface.RENAME | Interface.RESIZE, When.ALWAYS),
 )
 
 LIBRARY = Library(repair, "repair", _EDITS, _PIPELINE)

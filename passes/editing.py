@@ -10,14 +10,14 @@ from onnxfix._graph import schemas
 from onnxfix._graph.caveats import Condition
 from onnxfix._graph.edits import Namer, map_graphs, prune, read_names, rename
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.operands import Operands
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._pipeline.contract import Caveats, Context
-from onnxfix._rules import Builder, Outputs, Value
-from onnxfix._rules.builder import Workspace
-from onnxfix._rules.driver import Goal, legalize
+from onnxfix._rewrite import Builder, Outputs, Value
+from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.driver import Goal, legalize
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import is_allowed, node_objections
 

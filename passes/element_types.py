@@ -12,18 +12,18 @@ import numpy as np
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import Namer, map_graphs, rename_node
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.contract import Caveats, Context, Outcome, Part
 from onnxfix._pipeline.interface import Interface
-from onnxfix._rules import Builder
-from onnxfix._rules.builder import Workspace
+from onnxfix._rewrite import Builder
+from onnxfix._rewrite.builder import Workspace
 from onnxfix._targets.objections import QUANTIZERS, Problem, node_objections
 
-from .lower.retyping import NARROWING, WRAPPING_OPS, wrapped_like
-from .port_types import CARRIERS, with_port_types
+from .interface.port_types import CARRIERS, with_port_types
+from .lower.equivalents.retyping import NARROWING, WRAPPING_OPS, wrapped_like
 
 NAME = "element-types"
 # In these the type is part of the meaning, so they have to be lowered or refused as they are.

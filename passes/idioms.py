@@ -14,13 +14,13 @@ from onnxfix._graph import dtypes, symbols
 from onnxfix._graph.facts import Dim
 from onnxfix._graph.shapes import zero_hazards
 from onnxfix._graph.values import elements
-from onnxfix._rules import Builder, Condition, Value, require
+from onnxfix._rewrite import Builder, Condition, Value, applies, require
 
 END = (1 << 63) - 1
 # Some runtimes take time in proportion to the square of a Concat's number of inputs.
 _CONCAT_INPUTS = 64
 # A size: a number, or an int64 tensor of one element.
-Size = int | Value
+Length = int | Value
 
 
 def dim(g: Builder, x: Value, axis: int) -> Value:
@@ -33,11 +33,11 @@ def dims(g: Builder, x: Value) -> list[Value]:
     return [dim(g, x, axis) for axis in range(x.rank)]
 
 
-def vector(g: Builder, *parts: Size) -> Value:
+def vector(g: Builder, *parts: Length) -> Value:
     return concat(g, [g.const([part]) if isinstance(part, int) else part for part in parts] or [g.const([])], 0)
 
 
-def product(g: Builder, sizes: Iterable[Size]) -> Value:
+def product(g: Builder, sizes: Iterable[Length]) -> Value:
     factors = [vector(g, size) for size in sizes]
     # With the static factors together, they become one constant.
     static = math.prod(int(factor.known.item()) for factor in factors if factor.known is not None)
@@ -64,10 +64,10 @@ def copies(g: Builder, x: Value, count: int, axis: int) -> list[Value]:
     return [*copies(g, concat(g, [x] * _CONCAT_INPUTS, axis), blocks, axis), *[x] * rest]
 
 
-def reshape(g: Builder, x: Value, *sizes: Size) -> Value:
+def reshape(g: Builder, x: Value, *sizes: Length) -> Value:
     """A literal 0 keeps that axis as it is, and -1 is what is left. The result is exact for empty tensors too."""
     plain = vector(g, *sizes)
-    spelled_out: list[Size] = []
+    spelled_out: list[Length] = []
     for size in sizes:
         axis = sum(1 if isinstance(part, int) else part.size(0) for part in spelled_out)
         spelled_out.append(dim(g, x, axis) if isinstance(size, int) and size == 0 else size)
@@ -115,13 +115,13 @@ def reshape_like(g: Builder, x: Value, like: Value) -> Value:
     return g.Reshape(x, g.Shape(like), allowzero=None if is_safe else 1)
 
 
-def scalar(g: Builder, value: Size) -> Value:
+def scalar(g: Builder, value: Length) -> Value:
     if isinstance(value, int):
         return g.const(value)
     return value if value.fact.rank == 0 else g.Squeeze(value, list(range(value.rank)))
 
 
-def arange(g: Builder, count: Size) -> Value:
+def arange(g: Builder, count: Length) -> Value:
     return g.Range(0, scalar(g, count), 1)
 
 
@@ -132,7 +132,7 @@ def along(g: Builder, values: Value, axis: int, rank: int) -> Value:
     return g.Unsqueeze(values, list(range(1, trailing + 1))) if trailing else values
 
 
-def take(g: Builder, x: Value, axis: int, start: Size, end: Size = END, step: int = 1) -> Value:
+def take(g: Builder, x: Value, axis: int, start: Length, end: Length = END, step: int = 1) -> Value:
     if x.is_static(axis) and isinstance(start, int) and isinstance(end, int) and step > 0:
         # Bounds in range are the ones that every parser reads alike.
         start, end, _ = slice(start, end).indices(x.size(axis))
@@ -159,7 +159,7 @@ def move_axis(g: Builder, x: Value, source: int, destination: int) -> Value:
     return transpose(g, x, order)
 
 
-def filled(g: Builder, value: Any, dtype: int, *sizes: Size) -> Value:
+def filled(g: Builder, value: Any, dtype: int, *sizes: Length) -> Value:
     return g.Expand(g.const(value, dtype), vector(g, *sizes))
 
 
@@ -210,3 +210,26 @@ def extreme(dtype: int, highest: bool) -> Any:
     require(dtype in dtypes.INTEGERS, f"{dtypes.name(dtype)} has no extreme values")
     limits = np.iinfo(dtypes.to_numpy(dtype))
     return limits.max if highest else limits.min
+
+
+def static_shape(x: Value) -> list[int]:
+    """Declines unless the tensor has static sizes and some elements."""
+    shape = x.fact.static_shape
+    applies(shape is not None and 0 not in shape)
+    return list(shape or ())
+
+
+def in_shape(g: Builder, x: Value, shape: list[int]) -> Value:
+    return x if x.fact.static_shape == tuple(shape) else g.Reshape(x, g.const(shape, dtypes.INT64))
+
+
+def as_result(g: Builder, x: Value) -> Value:
+    return in_shape(g, x, static_shape(g.result()))
+
+
+def expanded(g: Builder, x: Value, shape: list[int]) -> Value:
+    return x if x.fact.static_shape == tuple(shape) else g.Expand(x, shape)
+
+
+def truncated(g: Builder, x: Value) -> Value:
+    return g.Floor(g.Relu(x)) - g.Floor(g.Relu(-x))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Caveats, Context, Outcome, Part
-from onnxfix._rules.driver import CONVERSION, Goal, Legalized, Patch, legalize
+from onnxfix._rewrite.driver import CONVERSION, Goal, Legalized, Patch, legalize
 from onnxfix._support.wording import counted, first_few
 from onnxfix._targets import catalogue
 

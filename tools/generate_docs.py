@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxfix._cli import listings
 from onnxfix._cli.flags import FLAGS
-from onnxfix._rules.registry import rules
+from onnxfix._rewrite.registry import rules
 from onnxfix._targets.families import Family, all_families
 
 ROOT = Path(__file__).parent.parent

@@ -31,7 +31,7 @@ from mutants_edits import Mutant, mutants_of, with_helpers
 from mutants_oracle import Oracle
 from rule_trials import Example, Rewritten, all_rules, examples_of, is_named
 
-from onnxfix._check.verdict import State
+from onnxfix._evaluate.verdict import State
 from onnxfix._graph.writing import write_model
 from onnxfix._support.errors import VerificationError
 

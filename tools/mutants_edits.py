@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfix._rules.value import Value
+from onnxfix._rewrite.value import Value
 
 _OTHER_ARITHMETIC = {
     ast.Add: ast.Sub,

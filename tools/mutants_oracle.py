@@ -15,7 +15,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from onnxfix._graph.caveats import Condition
-from onnxfix._rules.cases import Case, Fed
+from onnxfix._rewrite.cases import Case, Fed
 from onnxfix._support.isolation import Crashed, isolated, time_limit
 
 INPUTS = 300

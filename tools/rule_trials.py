@@ -17,21 +17,21 @@ from typing import Any
 import onnx
 
 from onnxfix._check.checker import Change, Checker
-from onnxfix._check.regions import Diff
-from onnxfix._check.samples import Given
-from onnxfix._check.tolerance import Tolerance
-from onnxfix._check.verdict import State, Verdict, combined
+from onnxfix._check.diff import Diff
+from onnxfix._evaluate.tolerance import Tolerance
+from onnxfix._evaluate.verdict import State, Verdict, combined
 from onnxfix._files.load import load
 from onnxfix._graph import schemas
 from onnxfix._graph.caveats import Condition
 from onnxfix._graph.ir import Model
-from onnxfix._rules.cases import Case
-from onnxfix._rules.driver import Goal, legalize
-from onnxfix._rules.registry import Rule, rules
+from onnxfix._inputs.specification import InputSpec
+from onnxfix._rewrite.cases import Case
+from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.registry import Rule, rules
 from onnxfix._support.errors import OnnxFixError
 from onnxfix._targets.catalogue import resolve
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 from helpers import run
 from rule_cases import build, declare_outputs, lowering_opset, operator_of
 
@@ -78,12 +78,12 @@ class Example:
     @functools.cached_property
     def checker(self) -> Checker:
         """With made-up inputs, as a user gets it. Only where none work, with the case's own."""
-        checker = Checker(self.model, Given(), None)
+        checker = Checker(self.model, InputSpec(), None)
         try:
             checker.baseline  # noqa: B018 (it runs the original)
         except OnnxFixError:
             return Checker(
-                self.model, Given(dict(zip(self.model.graph.input_names, self._built[1], strict=True))), None
+                self.model, InputSpec(dict(zip(self.model.graph.input_names, self._built[1], strict=True))), None
             )
         return checker
 
@@ -93,8 +93,8 @@ class Example:
         model = self.model
         goals = [Goal(self.destination or _RUNNABLE_OPSET, generic)]
         if self.destination is None:
-            model = model.with_graph(model.graph.with_nodes([replace(model.graph.nodes[0], opset=schemas.DIALECT)]))
-            goals.insert(0, Goal(schemas.DIALECT, generic, forced=self.rule))
+            model = model.with_graph(model.graph.with_nodes([replace(model.graph.nodes[0], opset=schemas.RULE_OPSET)]))
+            goals.insert(0, Goal(schemas.RULE_OPSET, generic, forced=self.rule))
         patches = []
         for goal in goals:
             result = legalize(model, goal)

@@ -20,11 +20,11 @@ from dataclasses import replace
 from typing import Any
 
 from onnxfix import UnsupportedError, apply_passes
-from onnxfix._check.tolerance import Tolerance
+from onnxfix._diagnosis.measure.probe_models import stamped
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.reading import read_model
-from onnxfix._measure.trials import stamped
 from onnxfix._pipeline.options import Options
-from onnxfix._runtimes.candidate import Candidate, Example
+from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import connect
 from onnxfix._targets import catalogue, examples, families
@@ -39,7 +39,7 @@ def candidate_of(judge: Judge, text: str) -> Candidate:
     if text not in _CANDIDATES:
         example = examples.build(text)
         model = read_model(example.model)
-        unchecked = Candidate(model, [Example(example.inputs, None)], Tolerance())
+        unchecked = Candidate(model, [Expectation(example.inputs, None)], Tolerance())
         _CANDIDATES[text] = judge.with_right_outputs(model, [example.inputs]) or unchecked
     return _CANDIDATES[text]
 

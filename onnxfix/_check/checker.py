@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.capture import without_plugins
-from onnxfix._check.crashes import CrashLog, guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._check.diff import Diff
 from onnxfix._check.examination import CAPTURE_BYTES, Change, Examination, Inputs
-from onnxfix._check.quantized import ONE_STEP, spells_quantized
-from onnxfix._check.regions import Diff
-from onnxfix._check.samples import Given, Sample, Sampler
-from onnxfix._check.sizes import Shapes
-from onnxfix._check.tolerance import Tolerance, worst
-from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
-from onnxfix._check.whole import Pair, computed_types, with_outputs
+from onnxfix._check.probes.quantized import ONE_STEP, spells_quantized
+from onnxfix._check.whole import ModelPair, computed_types, with_outputs
+from onnxfix._evaluate.crashes import CrashLog, guarded
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Tolerance, worst
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.capture import without_plugins
+from onnxfix._inputs.sampler import Sample, Sampler
+from onnxfix._inputs.shapes import Shapes
+from onnxfix._inputs.specification import InputSpec
 from onnxfix._support.errors import InputError, VerificationError
 
 __all__ = ["Change", "Checker", "guarded", "require_loadable"]
@@ -56,7 +57,7 @@ def require_loadable(model: Model, seconds: float | None) -> None:
 
 
 class Checker:
-    def __init__(self, original: Model, given: Given, seconds: float | None) -> None:
+    def __init__(self, original: Model, given: InputSpec, seconds: float | None) -> None:
         given.validate(original.graph.inputs)
         self.original = original
         self._given = given
@@ -78,7 +79,9 @@ class Checker:
 
     def check_regions(self, changes: Sequence[Change]) -> list[list[Verdict]]:
         """A verdict for each region of each change."""
-        self._baseline, verdicts = self._crashes.guarded(lambda: self._examine(changes, hunts=True), "the passes")
+        self._baseline, verdicts = self._crashes.guarded(
+            lambda: self._examine(changes, searches_edges=True), "the passes"
+        )
         for change, found in zip(changes, verdicts, strict=True):
             if spells_quantized(change.diff) and all(verdict.state is not FAILED for verdict in found):
                 self._requantized = change
@@ -95,12 +98,12 @@ class Checker:
         def parts_agree() -> bool:
             original = self.original.with_graph(rename_clear(self.original.graph, renamed)[0])
             change = Change(Diff(original, result), tolerance, renamed)
-            (verdicts,) = self._examine([change], hunts=False)[1]
+            (verdicts,) = self._examine([change], searches_edges=False)[1]
             return all(verdict.state is not FAILED for verdict in verdicts)
 
         def check() -> Verdict:
             overall = tolerance.after(computed_types(self.original))
-            pair = Pair(self.original, result, renamed, overall, self._seconds, parts_agree)
+            pair = ModelPair(self.original, result, renamed, overall, self._seconds, parts_agree)
             verdict = pair.check(baseline.samples, dropped)
             if verdict.state is not PASSED and self._requantized:
                 return self._against_requantized(self._requantized, pair, dropped)
@@ -109,14 +112,14 @@ class Checker:
         verdict = guarded(check, "the result")
         return replace(verdict, evaluators=verdict.evaluators | {baseline.evaluator})
 
-    def _against_requantized(self, change: Change, pair: Pair, dropped: Mapping[str, Any]) -> Verdict:
+    def _against_requantized(self, change: Change, pair: ModelPair, dropped: Mapping[str, Any]) -> Verdict:
         """One step in an early layer spreads through the rest, so the model after that change is the measure."""
         model = change.diff.after
         evaluator = Evaluator(model, self._seconds)
         feeds = [_renamed(sample.feed, change.renamed) for sample in self.baseline.samples]
         samples = [Sample(feed, evaluator.run(feed)) for feed in feeds]
         since = {change.renamed.get(old, old): new for old, new in pair.renamed.items()}
-        verdict = Pair(model, pair.second, since, pair.tolerance, self._seconds).check(samples, dropped)
+        verdict = ModelPair(model, pair.second, since, pair.tolerance, self._seconds).check(samples, dropped)
         return (
             replace(verdict, reason=f"{ONE_STEP} for each quantized operator") if verdict.state is PASSED else verdict
         )
@@ -163,8 +166,8 @@ class Checker:
             return str(error)
         return ""
 
-    def _examine(self, changes: Sequence[Change], hunts: bool) -> tuple[_Baseline, list[list[Verdict]]]:
-        examinations = [Examination(change, self._crashes, self._seconds, hunts) for change in changes]
+    def _examine(self, changes: Sequence[Change], searches_edges: bool) -> tuple[_Baseline, list[list[Verdict]]]:
+        examinations = [Examination(change, self._crashes, self._seconds, searches_edges) for change in changes]
         if self._baseline is None:
             baseline, known = self._run_original(self._worth_capturing(examinations))
         else:

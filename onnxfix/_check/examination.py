@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check import edge_values
-from onnxfix._check.capture import Capture, noise
-from onnxfix._check.comparison import Comparison, Finding, NewSideInvalid, Result
-from onnxfix._check.crashes import CrashLog
-from onnxfix._check.edge_values import Recipe
-from onnxfix._check.evaluator import CannotRun, Feed, RunFailed
-from onnxfix._check.hunt import Hunt
-from onnxfix._check.probes import Kind, Probe
-from onnxfix._check.quantized import ONE_STEP
-from onnxfix._check.reach import Reach, shares_sizes
-from onnxfix._check.regions import Diff, Scope
-from onnxfix._check.sizes import Shapes
-from onnxfix._check.tolerance import Difference, Tolerance, worst
+from onnxfix._check.diff import Diff, Scope
+from onnxfix._check.probes import edge_values
+from onnxfix._check.probes.comparison import Agreement, NewSideInvalid, ProbeOutcome, RegionComparison
+from onnxfix._check.probes.edge_values import Recipe
+from onnxfix._check.probes.probe import Probe, ProbeKind
+from onnxfix._check.probes.quantized import ONE_STEP
+from onnxfix._check.probes.reachable_sizes import ReachableSizes, shares_sizes
+from onnxfix._check.probes.search import EdgeCaseSearch
 from onnxfix._check.trial import Trial
-from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
+from onnxfix._evaluate.crashes import CrashLog
+from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.caveats import Condition
+from onnxfix._inputs.capture import Capture, noise
+from onnxfix._inputs.shapes import Shapes
 
 # How much of the tensors between nodes to hold at once.
 CAPTURE_BYTES = 1 << 28
@@ -57,7 +57,7 @@ class Inputs:
 
 
 class Examination:
-    def __init__(self, change: Change, crashes: CrashLog, seconds: float | None, hunts: bool) -> None:
+    def __init__(self, change: Change, crashes: CrashLog, seconds: float | None, searches_edges: bool) -> None:
         self.change = change
         self._crashes = crashes
         self._seconds = seconds
@@ -67,7 +67,7 @@ class Examination:
         for trial in self._trials:
             first.setdefault(self._case(trial), trial)
         self.distinct = list(first.values())
-        self._hunts = self._hunt_for_each_form() if hunts else {}
+        self._searches = self._search_for_each_form() if searches_edges else {}
 
     def _conditions(self, trial: Trial) -> frozenset[Condition]:
         stated = self.change.conditions
@@ -82,19 +82,21 @@ class Examination:
     def _form(self, trial: Trial) -> Hashable:
         return trial.form, self._conditions(trial)
 
-    def _hunt_for_each_form(self) -> dict[Trial, Callable[[Hunt], Finding | None]]:
+    def _search_for_each_form(self) -> dict[Trial, Callable[[EdgeCaseSearch], ProbeOutcome | None]]:
         """The cheapest region of a form stands for it."""
         cheapest: dict[Hashable, Trial] = {}
         for trial in sorted(self.distinct, key=lambda trial: trial.input_bytes + trial.weight_bytes):
             cheapest.setdefault(self._form(trial), trial)
-        hunts: dict[Trial, Callable[[Hunt], Finding | None]] = {}
+        searches_edges: dict[Trial, Callable[[EdgeCaseSearch], ProbeOutcome | None]] = {}
         counts: collections.Counter[Hashable] = collections.Counter()
         for trial in cheapest.values():
             family = (trial.family, self._conditions(trial))
             counts[family] += 1
             is_early = counts[family] <= _FORMS_OF_A_FAMILY
-            hunts[trial] = Hunt.first_difference if is_early else Hunt.first_difference_at_constants
-        return hunts
+            searches_edges[trial] = (
+                EdgeCaseSearch.first_difference if is_early else EdgeCaseSearch.first_difference_at_constants
+            )
+        return searches_edges
 
     def needs(self) -> set[str]:
         """The tensors of the main graph that the trials start from."""
@@ -139,16 +141,20 @@ class Examination:
         trial.learn_types(feeds[0])
         conditions = self._conditions(trial)
         try:
-            comparison = Comparison(trial, feeds[0], self.change.tolerance, conditions, self._crashes, self._seconds)
+            comparison = RegionComparison(
+                trial, feeds[0], self.change.tolerance, conditions, self._crashes, self._seconds
+            )
             verdict = _on_ordinary_inputs(comparison, feeds)
         except NewSideInvalid as error:
             return Verdict(FAILED, str(error)), None
         except (CannotRun, RunFailed) as error:
             return unchecked(str(error)), None
-        if verdict.state is FAILED or trial not in self._hunts:
+        if verdict.state is FAILED or trial not in self._searches:
             return verdict, None
-        reach = Reach(comparison, inputs.samples, inputs.feed_in, self._crashes)
-        finding = self._hunts[trial](Hunt(comparison, feeds, reach.confirms, shares_sizes(trial.diff.before)))
+        reach = ReachableSizes(comparison, inputs.samples, inputs.feed_in, self._crashes)
+        finding = self._searches[trial](
+            EdgeCaseSearch(comparison, feeds, reach.confirms, shares_sizes(trial.diff.before))
+        )
         if finding is None:
             return verdict, None
         return verdict, Verdict(FAILED, finding.reason, finding.difference, comparison.evaluators, finding.way_out)
@@ -179,24 +185,24 @@ def _ordinary_probes(trial: Trial, feeds: Sequence[Feed]) -> Iterator[Probe]:
     rng = np.random.default_rng(0)
     data = edge_values.data_inputs(trial.domains)
     for feed in feeds:
-        yield Probe(Kind.REAL, feed)
+        yield Probe(ProbeKind.REAL, feed)
         if not data:
             continue
         scales = [1.0]
         if feed is feeds[0] and trial.input_bytes + trial.weight_bytes <= _SMALL_BYTES:
             scales += _FURTHER_SCALES
         for scale in scales:
-            yield Recipe(Kind.NOISE, edge_values.scaled_noise(scale), data).probe(feed, trial.domains, rng)
+            yield Recipe(ProbeKind.NOISE, edge_values.scaled_noise(scale), data).probe(feed, trial.domains, rng)
 
 
-def _on_ordinary_inputs(comparison: Comparison, feeds: Sequence[Feed]) -> Verdict:
+def _on_ordinary_inputs(comparison: RegionComparison, feeds: Sequence[Feed]) -> Verdict:
     agreed: list[Difference] = []
     excuse = "the results were empty or all NaN"
     for probe in _ordinary_probes(comparison.trial, feeds):
         finding = comparison.judge(probe)
-        if finding.result is Result.DIFFERS:
+        if finding.result is Agreement.DIFFERS:
             return Verdict(FAILED, finding.reason, finding.difference, comparison.evaluators)
-        if finding.result is Result.UNSTABLE:
+        if finding.result is Agreement.UNSTABLE:
             excuse = "rounding alone moves the results by more than the tolerance"
         elif finding.difference:
             agreed.append(finding.difference)

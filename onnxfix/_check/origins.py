@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from onnxfix._check import operators
-from onnxfix._graph import dtypes, schemas
+from onnxfix._graph import dtypes, op_classes, schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
@@ -56,7 +55,7 @@ class Origins:
 
     def _classify(self, node: Node) -> None:
         inputs = [name for name in node.inputs if name]
-        if node.kind in operators.MEASURES:
+        if node.kind in op_classes.SHAPE_READERS:
             self.from_sizes.add(node.result)
         elif all(name in self._constants or name in self.from_sizes for name in inputs):
             if node.bodies or schemas.is_random(node) or not schemas.of(node):
@@ -73,7 +72,7 @@ class Origins:
             if position is None or position in needed:
                 continue
             needed.add(position)
-            if self._nodes[position].kind not in operators.MEASURES:
+            if self._nodes[position].kind not in op_classes.SHAPE_READERS:
                 pending += self._nodes[position].inputs
         return [self._nodes[position] for position in sorted(needed)]
 
@@ -88,12 +87,12 @@ class Origins:
         return found
 
     def _sizes_its_result(self, node: Node) -> bool:
-        if node.op in operators.SIZED_BY_VALUES or node.op == "Loop":
+        if node.op in op_classes.SIZED_BY_VALUES or node.op == "Loop":
             return True
         if node.domain or node.op.startswith(("Gather", "Scatter")):
             return False
         return any(
-            operators.is_setting(node, index, self._facts[name].dtype)
+            op_classes.is_setting(node, index, self._facts[name].dtype)
             for index, name in enumerate(node.inputs)
             if name and name not in self._constants and name not in self.from_sizes
         )
@@ -103,7 +102,7 @@ class Origins:
             if name not in self._positions:
                 break
             node = self._nodes[self._positions[name]]
-            if node.kind not in operators.REARRANGE:
+            if node.kind not in op_classes.REARRANGE:
                 return self._bounds_of_result(node)
             name = node.inputs[0]
         return Bounds()

@@ -8,18 +8,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from onnxfix._check import operators
-from onnxfix._check.capture import fragment
-from onnxfix._check.domains import Domain, domains
-from onnxfix._check.edge_sizes import Axis
-from onnxfix._check.evaluator import Feed
+from onnxfix._check.diff import Diff, Region
 from onnxfix._check.origins import origins_of
-from onnxfix._check.regions import Diff, Region
-from onnxfix._graph import dtypes
+from onnxfix._check.probes.domains import Domain, domains
+from onnxfix._check.probes.edge_sizes import Axis
+from onnxfix._evaluate.evaluator import Feed
+from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.facts import Dim
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.tensor import Tensor
+from onnxfix._inputs.capture import fragment
 
 # Constants of more elements are learned parameters, and do not make a form of their own.
 _FORMULA_ELEMENTS = 8
@@ -69,13 +68,13 @@ class Trial:
     def measures(self) -> list[Node]:
         """The Shape and Size nodes outside the region that some of its inputs are computed from."""
         nodes = origins_of(self.diff.before).size_arithmetic(self._computed_inputs)
-        return [node for node in nodes if node.kind in operators.MEASURES]
+        return [node for node in nodes if node.kind in op_classes.SHAPE_READERS]
 
     @functools.cached_property
     def lead_in(self) -> Graph:
         """From the results of `measures` to those inputs, so that they can follow when sizes are varied."""
         nodes = origins_of(self.diff.before).size_arithmetic(self._computed_inputs)
-        arithmetic = [node for node in nodes if node.kind not in operators.MEASURES]
+        arithmetic = [node for node in nodes if node.kind not in op_classes.SHAPE_READERS]
         measured = {node.result for node in self.measures}
         outputs = [name for name in self._computed_inputs if name not in measured]
         return fragment(self.diff.before, arithmetic, outputs, self.diff.for_old_side)

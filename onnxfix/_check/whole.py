@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check import operators
-from onnxfix._check.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._check.regions import same_tensor
-from onnxfix._check.samples import Sample
-from onnxfix._check.tolerance import Difference, Tolerance, nudged, worst
-from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
-from onnxfix._graph import dtypes
+from onnxfix._check.diff import same_tensor
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, nudged, worst
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
+from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.edits import map_graphs
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
+from onnxfix._inputs.sampler import Sample
 
 _NOISE_MARGIN = 4
 
@@ -34,14 +33,14 @@ def computed_types(model: Model) -> set[int]:
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     node: Node
     tensor: str
     difference: Difference
 
 
 @dataclass
-class Pair:
+class ModelPair:
     """Two models, and the second one's name for each tensor of the first that was renamed."""
 
     first: Model
@@ -55,7 +54,7 @@ class Pair:
     def translated(self, feed: Feed) -> Feed:
         return {self.renamed.get(name, name): value for name, value in feed.items()}
 
-    def partings(self, feed: Feed) -> list[Parting]:
+    def divergences(self, feed: Feed) -> list[Divergence]:
         """The tensors of one name that differ, in order, leaving out those that merely follow from an earlier one."""
         written = {name for node in self.second.graph.nodes for name in node.outputs if name}
         names = [
@@ -73,7 +72,7 @@ class Pair:
             wrong = [name for name in node.outputs if name in differences and differences[name].exceeded]
             follows = not tainted.isdisjoint(node.reads)
             if wrong and not follows:
-                found.append(Parting(node, wrong[0], differences[wrong[0]]))
+                found.append(Divergence(node, wrong[0], differences[wrong[0]]))
             if wrong or follows:
                 tainted.update(node.outputs)
         return found
@@ -103,7 +102,7 @@ class Pair:
             excuse = self._excuse(sample, wrong, dropped)
             if not excuse:
                 name, difference = next(iter(wrong.items()))
-                parted = "".join(f"; the models part at {p.tensor!r}" for p in self.partings(sample.feed)[:1])
+                parted = "".join(f"; the models part at {p.tensor!r}" for p in self.divergences(sample.feed)[:1])
                 return Verdict(
                     FAILED, f"output {name!r}: {difference}{parted}", difference, frozenset({evaluator.name})
                 )
@@ -116,9 +115,9 @@ class Pair:
         """Why outputs that differ prove nothing, if they do not."""
         if not dropped.keys().isdisjoint(wrong):
             return ""
-        partings = self.partings(sample.feed)
-        if partings and all(self._is_tie(parting.node) for parting in partings):
-            node = partings[0].node
+        divergences = self.divergences(sample.feed)
+        if divergences and all(self._is_tie(divergence.node) for divergence in divergences):
+            node = divergences[0].node
             return f"the models agree up to {node.op} {node.label!r}, where rounding tips a near tie"
         wobble = {} if self.tolerance.is_explicit else self._wobble(sample, wrong)
         if wobble and all(wrong[name].error <= _NOISE_MARGIN * size for name, size in wobble.items()):
@@ -132,7 +131,7 @@ class Pair:
         """A step function that both models compute alike, on inputs that agree."""
         result = self.renamed.get(node.result, node.result)
         twin = next((other for other in self.second.graph.nodes if other.result == result), None)
-        if not operators.is_step(node) or twin is None or twin.op != node.op:
+        if not op_classes.is_step(node) or twin is None or twin.op != node.op:
             return False
         ours = facts_of(self.first)
         theirs = facts_of(self.second)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from onnxfix._cli.commands import Command
 from onnxfix._explain.diagnose import Diagnosis
 from onnxfix._explain.finding import Clues, Finding, Lead
-from onnxfix._explain.knowledge import Rewrite
+from onnxfix._explain.knowledge import Rewritable
 from onnxfix._explain.places import Place
 from onnxfix._files.text import decode, how_to_convert, read_bytes
 from onnxfix._report.text import printable, wrapped
@@ -23,7 +23,7 @@ from onnxfix._support.errors import InputError
 from onnxfix._support.wording import first_few
 
 if TYPE_CHECKING:
-    from onnxfix._commands.locate import Locator
+    from onnxfix._commands.locate import ErrorLocator
 
 _LOG_NAME = re.compile(r"[^\s'\"()]+\.(log|txt|out|err)", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"\S+\.onnx", re.IGNORECASE)
@@ -60,11 +60,11 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
     return 0 if findings else 1
 
 
-def _locator(model: str, findings: Sequence[Finding]) -> Locator | None:
-    from onnxfix._commands.locate import Locator
+def _locator(model: str, findings: Sequence[Finding]) -> ErrorLocator | None:
+    from onnxfix._commands.locate import ErrorLocator
 
     try:
-        return Locator(model)
+        return ErrorLocator(model)
     except InputError as error:
         if not (findings and os.path.isfile(model)):
             raise
@@ -142,7 +142,7 @@ def _finding_lines(finding: Finding, model: str | None) -> list[str]:
     lines += _node_lines(finding.clues.place, finding.nodes)
     if model and not finding.nodes and (finding.clues.place.op or finding.clues.operators):
         lines.append(wrapped(f"{model} has no such node. Is the log from this file?", "Model:  "))
-    if finding.rewrite is Rewrite.NO:
+    if finding.rewrite is Rewritable.NO:
         lines.append(wrapped(f"No rewrite of the file can help. {finding.cure}", "Cure:   "))
     else:
         lines.append(wrapped(finding.cure, "Cure:   "))

@@ -8,8 +8,8 @@ import json
 from onnxfix._graph import schemas
 from onnxfix._pipeline.contract import built_in
 from onnxfix._report.text import wrapped
-from onnxfix._rules import description
-from onnxfix._rules.registry import rules
+from onnxfix._rewrite import description
+from onnxfix._rewrite.registry import rules
 from onnxfix._targets import catalogue
 from onnxfix._targets.target import Target
 

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.checker import guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._check.samples import Given, Sample, Sampler
-from onnxfix._check.tolerance import Difference, Tolerance, worst
 from onnxfix._check.whole import computed_types
 from onnxfix._commands.divergence import DIVERGED_COSINE, inner_tensors
 from onnxfix._commands.similarity import Similarity, cosine
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._files.load import Source, load
 from onnxfix._graph import dtypes
@@ -25,6 +24,8 @@ from onnxfix._graph.edits import Namer, map_graphs
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._inputs.sampler import Sample, Sampler
+from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.contract import built_in
 from onnxfix._pipeline.interface import REMOVED_OUTPUT_PREFIX
 from onnxfix._pipeline.options import Options
@@ -104,7 +105,7 @@ def _listed_inputs(model: Model) -> str:
     return ", ".join(f"{port.name} {port.fact}" for port in model.graph.inputs)
 
 
-def _givens(a: Model, b: Model, inputs: Mapping[str, str], options: Options) -> list[Given]:
+def _givens(a: Model, b: Model, inputs: Mapping[str, str], options: Options) -> list[InputSpec]:
     """What is known of the inputs, for each run that the user's data needs."""
     data = {}
     if options.input_data:
@@ -116,7 +117,7 @@ def _givens(a: Model, b: Model, inputs: Mapping[str, str], options: Options) -> 
         for declared in (port.fact.shape, theirs[inputs[port.name]].shape):
             if declared and isinstance(declared[0], int):
                 batch_sizes[port.name] = declared[0]
-    givens = [Given(batch, fixed | dict(options.test_shape)) for batch in _batches(data, batch_sizes)]
+    givens = [InputSpec(batch, fixed | dict(options.test_shape)) for batch in _batches(data, batch_sizes)]
     for given in givens:
         given.validate(a.graph.inputs)
     return givens
@@ -171,7 +172,7 @@ class _Comparison:
         self._worst_feed: Feed | None = None
         self._worst_cosine = math.inf
 
-    def run(self, givens: list[Given]) -> dict[str, Any]:
+    def run(self, givens: list[InputSpec]) -> dict[str, Any]:
         samples = 0
         try:
             evaluator = Evaluator(self._b, self._seconds)
@@ -199,7 +200,7 @@ class _Comparison:
             notes.append(f"The tensors inside the models could not be compared: {error}")
             return report
 
-    def _samples(self, givens: list[Given]) -> Iterator[Sample]:
+    def _samples(self, givens: list[InputSpec]) -> Iterator[Sample]:
         evaluator = Evaluator(self._a, self._seconds)
         for given in givens:
             yield from Sampler(self._a, given).find(evaluator.run, len(self._outputs))

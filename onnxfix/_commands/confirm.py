@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from onnxfix._check.samples import shape_flags
+from onnxfix._diagnosis.learning import Learner
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.sampler import shape_flags
 from onnxfix._pipeline.options import Options
 from onnxfix._report.confirmation import Confirmation, Fault
 from onnxfix._report.faults import VERBS
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import Runtime, Symptom, connect
-from onnxfix._runtimes.search.learning import Learner
 from onnxfix._runtimes.target_files import heading, require_target_file, settings_for
 from onnxfix._support.errors import InputError
 from onnxfix._targets import writing
@@ -60,12 +60,12 @@ def confirm(runtime: Runtime, repairer: Repairer) -> Confirmation:
         judgement, blockers = _try_until_right(judge, learner, repairer)
     except BaseException:
         # What took minutes to find must not be lost to Ctrl-C or a dropped connection.
-        if learner.lessons.settings or learner.lessons.faults:
-            _write_lessons(learner, runtime, repairer)
+        if learner.learned.settings or learner.learned.faults:
+            _write_learned(learner, runtime, repairer)
         raise
     confirmation = _described(judge, judgement)
     confirmation.faults = list(_faults(learner, blockers))
-    confirmation.learned = _write_lessons(learner, runtime, repairer)
+    confirmation.learned = _write_learned(learner, runtime, repairer)
     if judgement.symptom and not blockers:
         confirmation.blockers = _unexplained(confirmation.text, learner, repairer.candidate(), options)
     return confirmation
@@ -86,20 +86,20 @@ def _try_until_right(judge: Judge, learner: Learner, repairer: Repairer) -> tupl
             return judgement, []
         if not learner.learn(candidate, judgement):
             return judgement, []
-        blockers = repairer.attempt(learner.lessons.target())
+        blockers = repairer.attempt(learner.learned.target())
         while blockers and learner.learn_the_rest():
-            blockers = repairer.attempt(learner.lessons.target())
+            blockers = repairer.attempt(learner.learned.target())
         if blockers:
             return judgement, blockers
 
 
-def _write_lessons(learner: Learner, runtime: Runtime, repairer: Repairer) -> str | None:
+def _write_learned(learner: Learner, runtime: Runtime, repairer: Repairer) -> str | None:
     options = repairer.options
     if options.learn is None:
         return None
     path = Path(options.learn)
-    settings = settings_for(path, repairer.target, options, runtime) | learner.lessons.settings
-    writing.write(path, settings, learner.lessons.rows(), heading(runtime, "--learn"))
+    settings = settings_for(path, repairer.target, options, runtime) | learner.learned.settings
+    writing.write(path, settings, learner.learned.rows(), heading(runtime, "--learn"))
     return os.fspath(path)
 
 
@@ -143,8 +143,8 @@ def _faults(learner: Learner, blockers: Sequence[Problem]) -> Iterator[Fault]:
         cure = None if is_file_blocked else "the model was rewritten without"
         yield Fault(file_fault.judgement.symptom.value, file_fault.what, None, [], file_fault.judgement.said, cure)
     blocked = {blocker.operator for blocker in blockers}
-    for fault in learner.lessons.faults:
-        forms = [f"{fault.kind}{each.where}" for each in learner.lessons.descriptions(fault)]
+    for fault in learner.learned.faults:
+        forms = [f"{fault.kind}{each.where}" for each in learner.learned.descriptions(fault)]
         cure = ", ".join(fault.cure) or None
         if not fault.labels:
             forms[-1] += ", which a rewrite would have needed"

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.evaluator import Evaluator, Feed
-from onnxfix._check.tolerance import Difference, Tolerance
 from onnxfix._check.whole import with_outputs
 from onnxfix._commands.similarity import cosine
+from onnxfix._evaluate.evaluator import Evaluator, Feed
+from onnxfix._evaluate.tolerance import Difference, Tolerance
 from onnxfix._graph.ir import Model, Node
 
 # Rounding to float16 or int8 leaves a tensor's cosine similarity above this, unless something goes wrong.

@@ -15,7 +15,7 @@ from onnxfix._pipeline.options import Options
 from onnxfix._support.errors import InputError, VerificationError
 
 
-class Locator:
+class ErrorLocator:
     def __init__(self, path: str) -> None:
         self._path = path
         self._graph = load(path).graph

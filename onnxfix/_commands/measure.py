@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxfix._check.tolerance import Tolerance
+from onnxfix._diagnosis.measure import findings, probes
+from onnxfix._diagnosis.measure.limits import limits, working_form_in
+from onnxfix._diagnosis.measure.probe_models import ProbeModel, prepare
+from onnxfix._diagnosis.measure.runner import ProbeRunner, journal_at
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes, schemas
-from onnxfix._measure import findings, probes
-from onnxfix._measure.bench import Bench, journal_at
-from onnxfix._measure.limits import footing_in, limits
-from onnxfix._measure.trials import Trial, prepare
 from onnxfix._pipeline.options import Options
 from onnxfix._report.record import FORMAT_VERSION, describe_target
 from onnxfix._runtimes import target_files
@@ -48,14 +48,14 @@ def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, 
     with connect(target, options) as runtime:
         asked = repr([runtime.title, options.runtime_command, options.runtime_ssh, str(options.runtime_python)])
         with journal_at(path.with_name(f"{path.name}.progress"), asked) as journal:
-            bench = Bench(Judge(runtime, options), journal, Tolerance(retyped=True))
-            footing = footing_in(bench, target, opsets)
-            settings = limits(footing, target, opsets)
-            trials = _try_operators(bench, applied(target, settings), chosen)
-            footing.require_still_working()
-            absent, rows = _findings(bench, trials)
-            settings |= _further_settings(bench, applied(target, settings), absent, rows)
-            has_run = any(result.has_run for result in bench.results.values())
+            runner = ProbeRunner(Judge(runtime, options), journal, Tolerance(retyped=True))
+            working = working_form_in(runner, target, opsets)
+            settings = limits(working, target, opsets)
+            trials = _try_operators(runner, applied(target, settings), chosen)
+            working.require_still_working()
+            absent, rows = _findings(runner, trials)
+            settings |= _further_settings(runner, applied(target, settings), absent, rows)
+            has_run = any(result.has_run for result in runner.results.values())
             how = "running" if has_run else "building, not running,"
             head = target_files.settings_for(path, target, options, runtime)
             head["evidence"] = f"measured by {how} one-node models in {runtime.title}"
@@ -70,8 +70,8 @@ def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, 
         "resumed": journal.resumed,
         "operators": sorted(trials),
         "not_measured": [] if ops else _not_measured(applied(target, settings)),
-        "forms": len(bench.results),
-        "failed": sum(1 for result in bench.results.values() if result.symptom),
+        "forms": len(runner.results),
+        "failed": sum(1 for result in runner.results.values() if result.symptom),
         "settings": settings,
         "restrictions": rows,
     }
@@ -98,7 +98,7 @@ def _not_measured(target: Target) -> list[str]:
     return sorted(op for op in others if any(schemas.find(op, opset) for opset in _opsets(target)))
 
 
-def _try_operators(bench: Bench, target: Target, ops: Sequence[str]) -> dict[str, list[Trial]]:
+def _try_operators(runner: ProbeRunner, target: Target, ops: Sequence[str]) -> dict[str, list[ProbeModel]]:
     """The trials of each operator, without those that the target objects to already."""
     trials = {}
     for index, op in enumerate(ops):
@@ -107,28 +107,28 @@ def _try_operators(bench: Bench, target: Target, ops: Sequence[str]) -> dict[str
             prepared = prepare(probes.probes_of(op, _opsets(target)), target)
             if own := [trial for trial in prepared if not any(problems(target, trial.model))]:
                 trials[op] = own
-    bench.settle([own[0] for own in trials.values()], "measuring the ordinary forms")
-    present = [own for own in trials.values() if _is_present(bench, own)]
-    bench.settle([trial for own in present for trial in own], "measuring the other forms")
+    runner.settle([own[0] for own in trials.values()], "measuring the ordinary forms")
+    present = [own for own in trials.values() if _is_present(runner, own)]
+    runner.settle([trial for own in present for trial in own], "measuring the other forms")
     return trials
 
 
-def _is_present(bench: Bench, trials: list[Trial]) -> bool:
+def _is_present(runner: ProbeRunner, trials: list[ProbeModel]) -> bool:
     ordinary = {trial.probe.opset: trial for trial in reversed(trials)}
     spread = trials[:: max(1, len(trials) // _SECOND_CHANCES)]
     for trial in dict.fromkeys([trials[0], *ordinary.values(), *spread]):
-        bench.settle([trial], "looking for a form that works")
-        if not findings.is_absent([bench.results[trial]]):
+        runner.settle([trial], "looking for a form that works")
+        if not findings.is_absent([runner.results[trial]]):
             return True
     return False
 
 
-def _findings(bench: Bench, trials: dict[str, list[Trial]]) -> tuple[list[str], list[findings.Row]]:
+def _findings(runner: ProbeRunner, trials: dict[str, list[ProbeModel]]) -> tuple[list[str], list[findings.Row]]:
     absent = []
     rows: list[findings.Row] = []
     for op, own in trials.items():
         progress.stage(f"describing the failures of {op}")
-        results = {trial: bench.results[trial] for trial in own if trial in bench.results}
+        results = {trial: runner.results[trial] for trial in own if trial in runner.results}
         if findings.is_absent(list(results.values())):
             absent.append(op)
         else:
@@ -136,12 +136,14 @@ def _findings(bench: Bench, trials: dict[str, list[Trial]]) -> tuple[list[str], 
     return absent, findings.joined(rows)
 
 
-def _further_settings(bench: Bench, target: Target, absent: list[str], rows: list[findings.Row]) -> dict[str, Any]:
+def _further_settings(
+    runner: ProbeRunner, target: Target, absent: list[str], rows: list[findings.Row]
+) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if absent:
         settings["remove_operators"] = absent
     if any("opsets" in row for row in rows) and not target.other_opsets:
         settings["other_opsets"] = [opset for opset in _USUAL_OPSETS if opset in _opsets(target)]
-    if bench.judge.precision in dtypes.HALVES and not target.computes_in:
-        settings["computes_in"] = dtypes.name(bench.judge.precision or dtypes.FLOAT16)
+    if runner.judge.precision in dtypes.HALVES and not target.computes_in:
+        settings["computes_in"] = dtypes.name(runner.judge.precision or dtypes.FLOAT16)
     return settings

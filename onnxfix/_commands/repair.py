@@ -12,14 +12,14 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxfix._check.checker import Checker, require_loadable
-from onnxfix._check.regions import Diff
-from onnxfix._check.samples import Sampler
-from onnxfix._check.verdict import FAILED, unchecked
+from onnxfix._check.diff import Diff
 from onnxfix._check.whole import computed_types
+from onnxfix._evaluate.verdict import FAILED, unchecked
 from onnxfix._files.load import Source, load, require_unchanged, weight_files
 from onnxfix._files.save import require_writable, save
 from onnxfix._graph import schemas
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.advice import Advice, Remedy, cutting
 from onnxfix._pipeline.attempt import Attempt, tolerance_for
 from onnxfix._pipeline.blocker_cut import ends_before_blockers
@@ -35,8 +35,8 @@ from onnxfix._report import outputs as report_outputs
 from onnxfix._report.record import Record, describe_remedy
 from onnxfix._report.text import blockers_text
 from onnxfix._report.usage import usage
-from onnxfix._rules.registry import rules
-from onnxfix._runtimes.candidate import Candidate, Example
+from onnxfix._rewrite.registry import rules
+from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._support import progress
 from onnxfix._support.errors import InputError, OnnxFixError, UnsupportedError, VerificationError
 from onnxfix._targets import catalogue
@@ -287,7 +287,7 @@ class Job:
             if is_known:
                 results = dict(zip(original.graph.output_names, sample.results, strict=True))
                 want = attempt.samples.results(results, attempt.model)
-            examples.append(Example(attempt.samples.feed(sample.feed, attempt.model), want))
+            examples.append(Expectation(attempt.samples.feed(sample.feed, attempt.model), want))
         tolerance = tolerance_for(self.options, attempt.caveats).after(computed_types(original))
         return Candidate(attempt.model, examples, replace(tolerance, retyped=True))
 

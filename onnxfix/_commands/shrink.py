@@ -10,27 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.tolerance import Tolerance
 from onnxfix._check.whole import computed_types
 from onnxfix._commands.repair import Job
+from onnxfix._diagnosis.bisect import Bisector
+from onnxfix._diagnosis.file_faults import FileProber
+from onnxfix._diagnosis.learning import failing_part
+from onnxfix._diagnosis.minimize import Shrunk, shrunk
+from onnxfix._diagnosis.submodels import Submodel
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._files.save import require_writable, save
 from onnxfix._graph import schemas
 from onnxfix._graph.ir import Node
 from onnxfix._pipeline.options import Options
 from onnxfix._report.record import FORMAT_VERSION
-from onnxfix._runtimes.candidate import Candidate, Example
+from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import connect
-from onnxfix._runtimes.search.file_faults import FileProber
-from onnxfix._runtimes.search.learning import failing_part
-from onnxfix._runtimes.search.locating import Locator
-from onnxfix._runtimes.search.parts import Part
-from onnxfix._runtimes.search.shrinking import Shrunk, shrunk
 from onnxfix._support.errors import InputError
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Reproducer:
     what: str
     nodes: Sequence[Node]
     shrunk: Shrunk
@@ -85,7 +85,7 @@ def _as_given(job: Job) -> Candidate:
     model = job.original.model
     baseline = job.original.checker.baseline
     is_known = not baseline.obstacle and not any(map(schemas.is_random, model.graph.all_nodes()))
-    examples = [Example(sample.feed, sample.results if is_known else None) for sample in baseline.samples]
+    examples = [Expectation(sample.feed, sample.results if is_known else None) for sample in baseline.samples]
     tolerance = Tolerance(job.options.rtol, job.options.atol, retyped=True).after(computed_types(model))
     return Candidate(model, examples, tolerance)
 
@@ -102,30 +102,30 @@ def _judged_as_saved(judge: Judge, candidate: Candidate, source: Path, job: Job)
     return judge.weigh(candidate, judge.runtime.run(candidate.model, feeds, [real, *weights]))
 
 
-def _smallest(judge: Judge, candidate: Candidate, judgement: Judgement, job: Job) -> _Found:
+def _smallest(judge: Judge, candidate: Candidate, judgement: Judgement, job: Job) -> _Reproducer:
     prober = FileProber(judge)
     model = candidate.model
-    fault = prober.fault_of_stamps(model) or next(prober.faults_of_interface(model), None)
+    fault = prober.fault_of_versions(model) or next(prober.faults_of_interface(model), None)
     if fault:
-        return _Found(fault.what, [], Shrunk(fault.part, fault.judgement, False, False))
+        return _Reproducer(fault.what, [], Shrunk(fault.part, fault.judgement, False, False))
     whole = failing_part(judge, candidate)
-    if culprit := Locator(judge, prober).locate(whole, judgement):
+    if culprit := Bisector(judge, prober).locate(whole, judgement):
         what = " and ".join(node.kind for node in culprit.nodes) if len(culprit.nodes) < 6 else "these nodes together"
-        return _Found(what, culprit.nodes, shrunk(judge, culprit.part, culprit.judgement))
+        return _Reproducer(what, culprit.nodes, shrunk(judge, culprit.part, culprit.judgement))
     for each in (model, job.loaded):
         second = judge.judge(replace(candidate, model=each))
         if second.symptom:
             what = "the whole model, and no part of it"
             if each is not model and job.repairs:
                 what = f"the file, which is invalid as saved (the repair: {job.repairs[0]})"
-            return _Found(what, [], Shrunk(Part(each, whole.feeds), second, True, True))
+            return _Reproducer(what, [], Shrunk(Submodel(each, whole.feeds), second, True, True))
     raise InputError(
         f"{judge.runtime.title} fails on the file as it is saved ({judgement.said}), but not on the same model as "
         "onnxfix writes it, so there is nothing to shrink. A repair with the same options cures it."
     )
 
 
-def _save_arrays(path: Path, part: Part, want: Sequence[Any] | None) -> None:
+def _save_arrays(path: Path, part: Submodel, want: Sequence[Any] | None) -> None:
     """In the form that --input-data and --expected read."""
     graph = part.model.graph
     values = {f"in:{name}": part.feeds[0][name] for name in graph.input_names}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from onnxfix._explain import knowledge, releases
 from onnxfix._explain.finding import Clues, Finding, Lead
-from onnxfix._explain.knowledge import KnownError, Precision, Reporter, Restriction, Rewrite
+from onnxfix._explain.knowledge import KnownError, Precision, Reporter, RestrictionRow, Rewritable
 from onnxfix._explain.log import Log, Span
 from onnxfix._explain.patterns import matches_in
 from onnxfix._explain.places import Place, Places, groups
@@ -165,7 +165,7 @@ class Diagnosis:
         command = error.call or None
         objections = (error.objection,) if error.objection else ()
         notes = [error.note]
-        if error.run or not (error.call or error.rewrite is Rewrite.NO):
+        if error.run or not (error.call or error.rewrite is Rewritable.NO):
             flags = [word.format_map(values) for word in error.flags.split()]
             command = _command(error.run or "repair", self._model, target, flags)
             notes.append(self._release_note(reporter))
@@ -194,7 +194,7 @@ class Diagnosis:
         return ""
 
     def _restrictions(self) -> Iterator[_Match]:
-        by_start: dict[int, list[Restriction]] = collections.defaultdict(list)
+        by_start: dict[int, list[RestrictionRow]] = collections.defaultdict(list)
         ends: dict[int, int] = {}
         counts: collections.Counter[int] = collections.Counter()
         for restriction, match in knowledge.restrictions_quoted_in(self._log):
@@ -207,7 +207,7 @@ class Diagnosis:
             if finding := self._restriction_finding(span, candidates):
                 yield _Match(span, Precision.RESTRICTION, finding)
 
-    def _restriction_finding(self, span: Span, candidates: list[Restriction]) -> Finding | None:
+    def _restriction_finding(self, span: Span, candidates: list[RestrictionRow]) -> Finding | None:
         """Several restrictions can share a message. The runtime, the operator and the release tell them apart."""
         if self._reporters:
             named = {reporter.target for reporter in self._reporters}
@@ -239,7 +239,7 @@ class Diagnosis:
             text=self._log.quote(span.start),
             cause=_restriction_cause(candidates, place.op),
             cure=" ".join(filter(None, [_RESTRICTION_CURE, first.row.get("advice")])),
-            rewrite=Rewrite.MAYBE,
+            rewrite=Rewritable.MAYBE,
             command=_command("repair", self._model, target, []),
             note=self._release_note(reporter) or None if origin is self._origin(reporter) else None,
             follow_on=False,
@@ -253,14 +253,14 @@ def _may_have_written(reporter: Reporter, named: set[str]) -> bool:
     return reporter.target in named or not reporter.signs or named == {""}
 
 
-def _applies(restriction: Restriction, origin: Origin) -> bool:
+def _applies(restriction: RestrictionRow, origin: Origin) -> bool:
     if restriction.family is origin.family:
         return not origin.known_release or origin.known_release in restriction.releases
     base = releases.stated_origin(origin.family.extends)
     return base is not None and _applies(restriction, base)
 
 
-def _restriction_cause(candidates: Sequence[Restriction], operator: str) -> str:
+def _restriction_cause(candidates: Sequence[RestrictionRow], operator: str) -> str:
     """One sentence for each distinct reason, with all the releases that have it."""
     by_reason: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for each in candidates:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onnxfix._explain.knowledge import Rewrite
+from onnxfix._explain.knowledge import Rewritable
 from onnxfix._explain.places import Place
 
 
@@ -29,7 +29,7 @@ class Finding:
     text: str
     cause: str
     cure: str
-    rewrite: Rewrite
+    rewrite: Rewritable
     command: str | None
     note: str | None
     follow_on: bool

@@ -34,7 +34,7 @@ class Precision(enum.IntEnum):
     EXACT = 4
 
 
-class Rewrite(enum.StrEnum):
+class Rewritable(enum.StrEnum):
     """Whether rewriting the file can help."""
 
     YES = "yes"
@@ -65,7 +65,7 @@ class KnownError:
     match: list[str]
     cause: str
     cure: str
-    rewrite: Rewrite
+    rewrite: Rewritable
     precision: Precision = Precision.EXACT
     context: str = ""
     follow_on: bool = False
@@ -82,11 +82,11 @@ class KnownError:
     @property
     def is_plain_repair(self) -> bool:
         """Whether the cure is a repair with no flags, and for no release in particular."""
-        return self.rewrite is not Rewrite.NO and not (self.release or self.run or self.flags or self.lacks_operator)
+        return self.rewrite is not Rewritable.NO and not (self.release or self.run or self.flags or self.lacks_operator)
 
 
 @dataclass(frozen=True, eq=False)
-class Restriction:
+class RestrictionRow:
     """A row of a family's data."""
 
     family: Family
@@ -128,7 +128,7 @@ def _read_data() -> tuple[list[Reporter], list[KnownError]]:
         reporters.append(Reporter(**data))
         for entry in entries:
             entry["match"] = _listed(entry["match"])
-            entry["rewrite"] = Rewrite(entry["rewrite"])
+            entry["rewrite"] = Rewritable(entry["rewrite"])
             entry["precision"] = Precision[entry.get("precision", "exact").upper()]
             errors.append(KnownError(reporters[-1], **entry))
     return reporters, errors
@@ -150,13 +150,13 @@ def reporter_of(family: Family) -> Reporter:
     return Reporter(family.title, family.name)
 
 
-def restrictions() -> Iterator[Restriction]:
+def restrictions() -> Iterator[RestrictionRow]:
     for family in families.all_families():
         for row in family.restrictions:
-            yield Restriction(family, row)
+            yield RestrictionRow(family, row)
 
 
-def restrictions_quoted_in(log: Log) -> Iterator[tuple[Restriction, re.Match[str]]]:
+def restrictions_quoted_in(log: Log) -> Iterator[tuple[RestrictionRow, re.Match[str]]]:
     """A message is literal, with `...` where a name or a number varies."""
     for restriction in restrictions():
         for message in _listed(restriction.row.get("message", [])):

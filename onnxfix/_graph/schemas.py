@@ -16,7 +16,7 @@ from onnxfix._graph.ir import Node
 OLDEST_OPSET = 7
 NEWEST_OPSET: int = defs.onnx_opset_version()
 # The opset that rules write. It moves only when someone has accounted for the boundaries up to it.
-DIALECT = 29
+RULE_OPSET = 29
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

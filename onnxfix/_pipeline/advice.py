@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxfix._check.samples import Sampler
 from onnxfix._graph.ir import Model, Port
+from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.blocker_cut import ends_before_blockers
 from onnxfix._pipeline.blockers import trial
 from onnxfix._pipeline.options import DYNAMIC, Options, flag_words

@@ -6,9 +6,9 @@ import functools
 import operator
 from dataclasses import dataclass, field
 
-from onnxfix._check.regions import Region
-from onnxfix._check.tolerance import Tolerance
-from onnxfix._check.verdict import Verdict
+from onnxfix._check.diff import Region
+from onnxfix._evaluate.tolerance import Tolerance
+from onnxfix._evaluate.verdict import Verdict
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Caveats, Outcome, Part, When
 from onnxfix._pipeline.interface import SampleMap

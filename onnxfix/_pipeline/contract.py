@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxfix._check.verdict import Verdict
+from onnxfix._evaluate.verdict import Verdict
 from onnxfix._graph.caveats import Condition, Cost
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface, SampleMap
 from onnxfix._pipeline.options import Options
-from onnxfix._rules.registry import passes_package
+from onnxfix._rewrite.registry import passes_package
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
 

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.checker import Checker, guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._check.samples import Given
-from onnxfix._check.tolerance import Difference, Tolerance, worst
-from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._check.whole import computed_types, with_outputs
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import prune
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.edit_contract import BatchAxis, Batched
-from onnxfix._pipeline.given import given_for
+from onnxfix._pipeline.input_specs import given_for
 from onnxfix._support.errors import InputError, VerificationError
 
 Values = Mapping[str, Any]
@@ -37,7 +37,7 @@ class Reference:
     obstacle: str = ""
 
 
-def reference(model: Model, names: Sequence[str], given: Given, seconds: float | None) -> Reference:
+def reference(model: Model, names: Sequence[str], given: InputSpec, seconds: float | None) -> Reference:
     wanted = list(dict.fromkeys(names))
     try:
         baseline = Checker(with_outputs(model, wanted), given, seconds).baseline
@@ -54,7 +54,7 @@ def front_of(model: Model, names: Sequence[str]) -> Model:
     return model.with_graph(prune(with_outputs(model, names).graph))
 
 
-def measure(model: Model, names: Sequence[str], given: Given, seconds: float | None) -> dict[str, Fact]:
+def measure(model: Model, names: Sequence[str], given: InputSpec, seconds: float | None) -> dict[str, Fact]:
     """Types and ranks. A run cannot tell which sizes would be the same for other inputs."""
     found = {}
     for values in reference(front_of(model, names), names, given, seconds).samples[:1]:
@@ -96,7 +96,7 @@ def _compare(model: Model, known: Reference, tolerance: Tolerance, seconds: floa
 
 
 def check_batched(
-    before: Model, after: Model, batched: Batched, given: Given, tolerance: Tolerance, seconds: float | None
+    before: Model, after: Model, batched: Batched, given: InputSpec, tolerance: Tolerance, seconds: float | None
 ) -> Verdict:
     """The new model on several samples at once, against the old one run on its own number of them at a time."""
     if any(map(schemas.is_random, before.graph.all_nodes())):

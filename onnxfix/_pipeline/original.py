@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._check.checker import Checker
-from onnxfix._check.samples import Given
-from onnxfix._check.verdict import FAILED, Verdict
+from onnxfix._evaluate.verdict import FAILED, Verdict
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline import edit_checks
 from onnxfix._pipeline.attempt import tolerance_for
 from onnxfix._pipeline.contract import Context, Feeds, built_in
 from onnxfix._pipeline.edit_checks import Reference
 from onnxfix._pipeline.edit_contract import Batched, Edit, EditContext, Edited, Excerpt
-from onnxfix._pipeline.given import given_for, read_given
+from onnxfix._pipeline.input_specs import given_for, read_given
 from onnxfix._pipeline.options import Options
 from onnxfix._pipeline.overridable import OVERRIDING_IR_VERSION
 from onnxfix._support import progress
@@ -62,7 +62,7 @@ class Original:
         try:
             given = given_for(model, read_given(self.options, self.repaired, model))
         except InputError:
-            given = Given()  # It may be meant for the model that the edit is about to make.
+            given = InputSpec()  # It may be meant for the model that the edit is about to make.
         return edit_checks.measure(model, names, given, self.options.time_limit)
 
     def context(self, target: Target) -> Context:
@@ -93,7 +93,7 @@ class Original:
         return edit_checks.reference(before, names, given_for(before, self._asked), self.options.time_limit)
 
     @functools.cached_property
-    def _with_inner_values(self) -> Given:
+    def _with_inner_values(self) -> InputSpec:
         """A tensor that has become an input is best tried with the values that it had."""
         if self.cut is None:
             return self._asked

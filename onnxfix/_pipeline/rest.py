@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnxfix._check.checker import guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._check.verdict import FAILED, Verdict, unchecked
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
+from onnxfix._evaluate.verdict import FAILED, Verdict, unchecked
 from onnxfix._graph.edits import Namer, rename
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.ir import Model, Node, Port

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._check.checker import Change, Checker
-from onnxfix._check.regions import Diff, Region
-from onnxfix._check.samples import Given
-from onnxfix._check.verdict import FAILED, Verdict
+from onnxfix._check.diff import Diff, Region
+from onnxfix._evaluate.verdict import FAILED, Verdict
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.invariants import broken_invariant
 from onnxfix._graph.ir import Model
+from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.attempt import Applied, Attempt, tolerance_for
 from onnxfix._pipeline.contract import Context, Outcome, Pass
 from onnxfix._pipeline.edit_checks import check_batched, freed_batch
@@ -186,7 +186,7 @@ class _Runner:
             batched = freed_batch(before, after)
             if batched is None:
                 continue
-            given = Given(applied.samples.feed(self._context.original_feeds()[0], before))
+            given = InputSpec(applied.samples.feed(self._context.original_feeds()[0], before))
             tolerance = tolerance_for(options, applied.caveats)
             verdict = check_batched(before, after, batched, given, tolerance, options.time_limit)
             if verdict.state == FAILED:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from onnxfix._pipeline.contract import Library, Pass, When
 from onnxfix._pipeline.options import Options, UserPass
 from onnxfix._pipeline.user_pass import as_pass
-from onnxfix._rules.registry import rules
+from onnxfix._rewrite.registry import rules
 from onnxfix._support.errors import InputError, unknown_name
 
 # In --passes, the whole pipeline.

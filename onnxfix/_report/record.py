@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import onnxfix
-from onnxfix._check.regions import Region
-from onnxfix._check.verdict import FAILED, Verdict, combined, unchecked
+from onnxfix._check.diff import Region
+from onnxfix._evaluate.verdict import FAILED, Verdict, combined, unchecked
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._pipeline.advice import Remedy

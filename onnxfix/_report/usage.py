@@ -11,7 +11,7 @@ from string import Template
 
 from onnxfix._graph.ir import Model, Port
 from onnxfix._targets.objections import QUANTIZERS
-from onnxfix._targets.size_arithmetic import size_inputs
+from onnxfix._targets.shape_tensors import size_inputs
 from onnxfix._targets.target import Language, Target, Usage
 
 # The smallest and the largest shape of an input.

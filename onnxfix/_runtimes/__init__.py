@@ -1,1 +1,1 @@
-"""Real runtimes: how they are reached, how their answers are judged, and how a fault is found."""
+"""Real runtimes: how they are reached, and how their answers are judged."""

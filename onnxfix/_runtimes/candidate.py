@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxfix._check.tolerance import Tolerance
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.ir import Model
 
 
 @dataclass(frozen=True)
-class Example:
+class Expectation:
     # By the model's own names, in its own types.
     feed: Mapping[str, Any]
     # In the order of the model's outputs; None where the right outputs are not known.
@@ -21,5 +21,5 @@ class Example:
 @dataclass(frozen=True)
 class Candidate:
     model: Model
-    examples: Sequence[Example]
+    examples: Sequence[Expectation]
     tolerance: Tolerance

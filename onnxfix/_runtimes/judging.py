@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._check.tolerance import Difference, Tolerance, worst
 from onnxfix._check.whole import computed_types, with_outputs
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
-from onnxfix._runtimes import canaries, rounding
-from onnxfix._runtimes.canaries import Stamps
-from onnxfix._runtimes.candidate import Candidate, Example
+from onnxfix._runtimes import rounding, smoke_models
+from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._runtimes.runtime import Answer, Runtime, Symptom
+from onnxfix._runtimes.smoke_models import Versions
 from onnxfix._support import progress
 from onnxfix._support.isolation import Crashed, isolated
 from onnxfix._support.wording import counted
@@ -61,7 +61,7 @@ class Judge:
         wants = _in_child(functools.partial(self._reference_outputs, model, feeds))
         if wants is None:
             return None
-        examples = [Example(feed, want) for feed, want in zip(feeds, wants, strict=True)]
+        examples = [Expectation(feed, want) for feed, want in zip(feeds, wants, strict=True)]
         return Candidate(model, examples, self._tolerance.after(computed_types(model)))
 
     def _reference_outputs(self, model: Model, feeds: Sequence[Feed]) -> list[list[Any] | None] | None:
@@ -107,7 +107,7 @@ class Judge:
         is_rounding = any(judgement.is_rounding for judgement in judgements)
         return Judgement(None, "", True, worst(differences) if differences else None, is_rounding)
 
-    def _compare(self, candidate: Candidate, example: Example, got: Sequence[Any]) -> Judgement:
+    def _compare(self, candidate: Candidate, example: Expectation, got: Sequence[Any]) -> Judgement:
         names = candidate.model.graph.output_names
         if len(got) != len(names):
             return Judgement(Symptom.WRONG, f"it gives {counted(len(got), 'output')} instead of {len(names)}", True)
@@ -115,7 +115,7 @@ class Judge:
             return Judgement(None, has_run=True)
         differences = self._differences(candidate, example.want, got)
         if self.precision is None and any(difference.exceeded for difference in differences):
-            self.precision = self._measured_precision(Stamps.of(candidate.model))
+            self.precision = self._measured_precision(Versions.of(candidate.model))
             differences = self._differences(candidate, example.want, got)
         largest = worst(differences)
         if not largest.exceeded:
@@ -152,12 +152,12 @@ class Judge:
         judgement = self.try_model(cut, [{**feed, **fed}])
         return judgement is not None and judgement.symptom is Symptom.WRONG
 
-    def _measured_precision(self, stamps: Stamps) -> int:
+    def _measured_precision(self, versions: Versions) -> int:
         """A runtime that rounds is exact on small whole numbers, and one that miscomputes is not."""
-        x = canaries.image()
+        x = smoke_models.image()
         x[:, :, :2] = np.round(x[:, :, :2] * 4)
         for op in ("Conv", "MatMul", "Mul", "Add"):
-            candidate = self.with_right_outputs(canaries.one_node(op, stamps), [{"x": x}])
+            candidate = self.with_right_outputs(smoke_models.one_node(op, versions), [{"x": x}])
             assert candidate and candidate.examples[0].want
             want = candidate.examples[0].want[0]
             results = self.run(candidate.model, [{"x": x}]).results

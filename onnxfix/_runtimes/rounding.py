@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._check.tolerance import Tolerance
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.facts import Fact

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnxfix._check.evaluator import Feed
+from onnxfix._evaluate.evaluator import Feed
 from onnxfix._files.save import save
 from onnxfix._graph import dtypes
 from onnxfix._graph.inference import facts_of

@@ -9,7 +9,7 @@ from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Node
 from onnxfix._targets import runs
 from onnxfix._targets.expressions import Expression
-from onnxfix._targets.forms import FORMS
+from onnxfix._targets.predicates.nodes import FORMS
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.target import Restriction
 

@@ -162,7 +162,7 @@ class Expression:
     text: str
 
     def holds(self, node: Subject) -> bool:
-        return _truth(_Walk(node, {}).visit(_parsed(self.text)))
+        return _truth(_Interpreter(node, {}).visit(_parsed(self.text)))
 
     @property
     def operands(self) -> list[str]:
@@ -246,7 +246,7 @@ def _compared(comparison: ast.cmpop, left: Any, right: Any) -> bool:
     return not differ and all(None not in pair for pair in pairs)
 
 
-class _Walk(ast.NodeVisitor):
+class _Interpreter(ast.NodeVisitor):
     """Works out the value of a tree that has passed `_require_allowed`."""
 
     def __init__(self, node: Subject, variables: Mapping[str, Any]) -> None:
@@ -309,5 +309,5 @@ class _Walk(ast.NodeVisitor):
         entries = _entries(self.visit(loop.iter))
         if entries is None:
             return None
-        walks = [_Walk(self._node, {cast(ast.Name, loop.target).id: entry}) for entry in entries]
+        walks = [_Interpreter(self._node, {cast(ast.Name, loop.target).id: entry}) for entry in entries]
         return [walk.visit(part.elt) for walk in walks if all(_truth(walk.visit(test)) for test in loop.ifs)]

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._targets import conditions
-from onnxfix._targets.forms import FUSED_FORMS
-from onnxfix._targets.import_sizes import size_faults
-from onnxfix._targets.remedy import Remedy
-from onnxfix._targets.size_arithmetic import size_objections
+from onnxfix._targets.importers import size_faults
+from onnxfix._targets.predicates.nodes import FUSED_FORMS
+from onnxfix._targets.remedy import Remedies
+from onnxfix._targets.shape_tensors import size_objections
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.target import Restriction, Target
 from onnxfix._targets.wiring import shared_constants, unread_inputs
@@ -32,7 +32,7 @@ class Objection:
     dtype: int = 0
     # Operands that would have to be constants.
     constants: tuple[str, ...] = ()
-    remedies: Remedy = Remedy.ANY
+    remedies: Remedies = Remedies.ANY
     # Whether it is to some forms of the operator only, so that another spelling could escape it.
     of_form: bool = False
     # Whether it depends on the nodes before this one.
@@ -69,7 +69,9 @@ def type_misfits(node: Node, schema: schemas.Schema, facts: Mapping[str, Fact]) 
     for formal, name in schema.typed_operands(node):
         if not formal.takes(fact := facts[name]):
             kind = str(fact) if fact.container else dtypes.name(fact.dtype)
-            yield Objection(f"{schema} does not take {kind} as {formal.name}", dtype=fact.dtype, remedies=Remedy.EXACT)
+            yield Objection(
+                f"{schema} does not take {kind} as {formal.name}", dtype=fact.dtype, remedies=Remedies.EXACT
+            )
 
 
 def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> Iterator[Objection]:
@@ -108,7 +110,7 @@ def _tensor_objections(
         elif dtype in target.boundary_types and node.op != "Cast":
             yield Objection(_boundary_only(target, dtype), dtype=dtype)
         elif dtype in target.boundary_types and any(around.is_inside(node, op) for op in ("If", "Loop", "Scan")):
-            yield Objection(f"{target.title} takes no {dtypes.name(dtype)} inside a subgraph", remedies=Remedy.NONE)
+            yield Objection(f"{target.title} takes no {dtypes.name(dtype)} inside a subgraph", remedies=Remedies.NONE)
     if not target.sequences and any(fact.container for fact in used):
         yield Objection(f"{target.title} has no sequences or optionals")
     if target.max_rank and any((fact.rank or 0) > target.max_rank for fact in used):
@@ -123,7 +125,7 @@ def _stated(target: Target, restriction: Restriction, node: Subject) -> Objectio
     why = f"{target.title} {restriction.why}"
     if restriction.miscomputes:
         why += ", and gives wrong results without an error"
-    remedies = Remedy.ANY if restriction.rewrite else Remedy.NONE
+    remedies = Remedies.ANY if restriction.rewrite else Remedies.NONE
     return Objection(
         why,
         restriction.advice,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 
-class Remedy(enum.StrEnum):
+class Remedies(enum.StrEnum):
     ANY = "any"
     # None that loses precision.
     EXACT = "exact"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Node
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._targets.subject import Subject
 
 

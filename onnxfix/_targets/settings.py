@@ -13,7 +13,7 @@ from typing import Any
 from onnxfix._graph import dtypes, schemas
 from onnxfix._support.errors import InputError, unknown_name
 from onnxfix._targets import expressions
-from onnxfix._targets.forms import FORMS
+from onnxfix._targets.predicates.nodes import FORMS
 from onnxfix._targets.subject import POSITION, operand_names
 from onnxfix._targets.target import DERIVED, ElementType, Language, Restriction, Target, Usage
 

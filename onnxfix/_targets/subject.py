@@ -12,10 +12,10 @@ from onnx import defs
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Node
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.shapes import listed
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._graph.tensor import Tensor
 
 POSITION = re.compile(r"(inputs|outputs)\[(-?\d+)\]")

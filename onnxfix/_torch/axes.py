@@ -17,17 +17,17 @@ from onnxfix._torch.nests import name_of
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Axis(NamedTuple):
+class InputAxis(NamedTuple):
     tensor: str
     position: int
 
 
 @dataclass(frozen=True, eq=False)
-class Size:
+class DynamicSize:
     """Axes of the inputs that vary together."""
 
     name: str
-    axes: tuple[Axis, ...]
+    axes: tuple[InputAxis, ...]
 
     def of(self, inputs: Tensors) -> int:
         return int(inputs[self.axes[0].tensor].shape[self.axes[0].position])
@@ -42,30 +42,30 @@ class DynamicAxes:
             raise InputError(f"dynamic_axes takes a dict, as in {{'image': {{0: 'batch'}}}}, not {declared!r}.")
         tensors = call.inputs | call.outputs
         # The name of each dynamic axis, those of the outputs too.
-        self.names: dict[Axis, str] = {}
-        groups: dict[object, list[Axis]] = {}
+        self.names: dict[InputAxis, str] = {}
+        groups: dict[object, list[InputAxis]] = {}
         for key, entry in declared.items():
             for tensor in _tensors_called(key, call):
                 for position, name in _positions(key, entry, tensors[tensor].ndim).items():
-                    axis = Axis(tensor, position)
+                    axis = InputAxis(tensor, position)
                     self.names[axis] = name or f"{key}_axis_{position}"
                     if tensor in call.inputs:
                         # Axes without a name may still have to agree, so those that look alike move together.
                         group = name or (position, tensors[tensor].shape[position])
                         groups.setdefault(group, []).append(axis)
-        self.sizes = [Size(self.names[axes[0]], tuple(axes)) for axes in groups.values()]
+        self.sizes = [DynamicSize(self.names[axes[0]], tuple(axes)) for axes in groups.values()]
         for size in self.sizes:
             _require_one_length(size, call.inputs)
         self._totals = {size: terms for size in self.sizes if (terms := self._terms(size, call.inputs))}
 
     @property
-    def free_sizes(self) -> list[Size]:
+    def free_sizes(self) -> list[DynamicSize]:
         return [size for size in self.sizes if size not in self._totals]
 
     def of_tensor(self, tensor: str) -> dict[int, str]:
         return {axis.position: name for axis, name in self.names.items() if axis.tensor == tensor}
 
-    def _terms(self, total: Size, inputs: Tensors) -> list[Size]:
+    def _terms(self, total: DynamicSize, inputs: Tensors) -> list[DynamicSize]:
         """The sizes that this one grows with, as an attention mask does with the past and the new tokens."""
         others = [size for size in self.sizes if size is not total]
         words = [word.strip() for word in total.name.split("+")]
@@ -75,7 +75,7 @@ class DynamicAxes:
             return []
         size_at = {axis: size for size in others for axis in size.axes}
         lengths = [
-            (Axis(name, position), tensor.shape[position])
+            (InputAxis(name, position), tensor.shape[position])
             for name, tensor in inputs.items()
             for position in range(1, tensor.ndim)
             if "mask" not in name
@@ -87,7 +87,7 @@ class DynamicAxes:
         ]
         return [*max(sums, key=len)] if sums else []
 
-    def shapes_with(self, size: Size, length: int, inputs: Tensors) -> Iterator[Shapes]:
+    def shapes_with(self, size: DynamicSize, length: int, inputs: Tensors) -> Iterator[Shapes]:
         """The inputs' shapes with this size changed: alone, and for a module that ties its sizes, with others."""
         now = size.of(inputs)
         yield self._shapes({size: length}, inputs)
@@ -97,7 +97,7 @@ class DynamicAxes:
         if now and len(alike) < len(self.free_sizes):
             yield self._shapes({other: max(1, other.of(inputs) * length // now) for other in self.free_sizes}, inputs)
 
-    def _shapes(self, lengths: Mapping[Size, int], inputs: Tensors) -> Shapes:
+    def _shapes(self, lengths: Mapping[DynamicSize, int], inputs: Tensors) -> Shapes:
         growth = {size: length - size.of(inputs) for size, length in lengths.items()}
         for total, terms in self._totals.items():
             growth[total] = sum(growth.get(term, 0) for term in terms)
@@ -129,7 +129,7 @@ def _positions(key: object, entry: Any, rank: int) -> dict[int, str | None]:
     return {position % rank: None if is_list else entry[position] for position in entry}
 
 
-def _require_one_length(size: Size, inputs: Tensors) -> None:
+def _require_one_length(size: DynamicSize, inputs: Tensors) -> None:
     for name, position in size.axes:
         if (length := inputs[name].shape[position]) != size.of(inputs):
             raise InputError(

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from onnxfix._torch.axes import Axis, DynamicAxes
+from onnxfix._torch.axes import DynamicAxes, InputAxis
 from onnxfix._torch.call import Call, Tensors, borrowed, copies
 
 # The smallest and the largest length; None where there is no limit.
-Assumed = dict[Axis, tuple[int, int | None]]
+Assumed = dict[InputAxis, tuple[int, int | None]]
 
 _EXPORT_OPSET = 18
 _TRACING_OPSET = 17
@@ -116,5 +116,5 @@ def _assumed(program: Any, names: list[str]) -> Assumed:
         for position, size in enumerate(getattr(values.get(placeholder), "shape", ())):
             if isinstance(size, torch.SymInt) and (limits := program.range_constraints.get(size.node.expr)):
                 largest = int(limits.upper) if limits.upper.is_Integer else None
-                assumed[Axis(name, position)] = (int(limits.lower), largest)
+                assumed[InputAxis(name, position)] = (int(limits.lower), largest)
     return assumed

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.checker import guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._check.tolerance import Tolerance
 from onnxfix._check.whole import computed_types
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
 from onnxfix._support.errors import VerificationError
-from onnxfix._torch.axes import DynamicAxes, Shapes, Size, element_count, resized
+from onnxfix._torch.axes import DynamicAxes, DynamicSize, Shapes, element_count, resized
 from onnxfix._torch.call import Call, Tensors, arrays
 from onnxfix._torch.exporters import Assumed
 
@@ -96,7 +96,7 @@ class OtherSizes:
                 inputs = resized(inputs, next(self._axes.shapes_with(size, lengths[0], inputs)))
         return {name: given.get(name, tuple(tensor.shape)) for name, tensor in inputs.items()}
 
-    def _lengths(self, size: Size, assumed: Assumed) -> list[int]:
+    def _lengths(self, size: DynamicSize, assumed: Assumed) -> list[int]:
         now = size.of(self._example)
         lengths = {size.of(self._call.inputs), now + 1, 2 * now, 1 if now <= _COUNT else now // 2}
         if now <= _COUNT:
@@ -112,7 +112,7 @@ class OtherSizes:
                 lengths = {length for length in lengths if length in allowed}
         return sorted(lengths - {now})
 
-    def _trials_of(self, size: Size, assumed: Assumed) -> list[_Trial]:
+    def _trials_of(self, size: DynamicSize, assumed: Assumed) -> list[_Trial]:
         lengths = self._lengths(size, assumed)
         most = max(_MOST_ELEMENTS, 4 * sum(tensor.numel() for tensor in self._example.values()))
         trials = []

@@ -10,7 +10,7 @@ import numpy as np
 from onnxfix._graph import dtypes, symbols
 from onnxfix._graph.ir import Node
 
-from .batch_site import Mixed, Site
+from .batch_site import Mixed, NodeContext
 
 _TO_THE_END = np.iinfo(np.int64).max
 _ALONG_THE_BATCH = "mixes the samples"
@@ -30,7 +30,7 @@ _BROADCASTING = (
 _ALIGNED = ("Concat", "GatherElements", "Scatter", "ScatterElements")
 
 
-def require_apart(site: Site) -> None:
+def require_apart(site: NodeContext) -> None:
     """Raise where shapes alone would not show that a node mixes the samples."""
     node = site.node
     if node.kind in _VARYING_SIZES:
@@ -44,7 +44,7 @@ def require_apart(site: Site) -> None:
             raise Mixed("mixes the values of different samples")
 
 
-def _worked_axes(site: Site) -> Iterable[int]:
+def _worked_axes(site: NodeContext) -> Iterable[int]:
     op = site.node.kind
     rank = site.rank(site.node.inputs[0])
     if op in _CHANNELS_FIRST:
@@ -61,16 +61,16 @@ def _worked_axes(site: Site) -> Iterable[int]:
     return (axis % rank,)
 
 
-def mended(site: Site) -> Node:
+def mended(site: NodeContext) -> Node:
     mend = _MENDS.get(site.node.kind)
     return mend(site) if mend else site.node
 
 
-def _aligned_from_the_end(site: Site, index: int) -> int:
+def _aligned_from_the_end(site: NodeContext, index: int) -> int:
     return site.axis - site.rank(site.anchor) + site.rank(site.node.inputs[index])
 
 
-def _broadcasting(site: Site, indices: Iterable[int] | None = None) -> Node:
+def _broadcasting(site: NodeContext, indices: Iterable[int] | None = None) -> Node:
     node = site.node
     extent = site.batch.extent(site.anchor)
     for index in indices or range(len(node.inputs)):
@@ -82,19 +82,19 @@ def _broadcasting(site: Site, indices: Iterable[int] | None = None) -> Node:
     return node
 
 
-def _matmul(site: Site) -> Node:
+def _matmul(site: NodeContext) -> Node:
     is_stack_axis = site.axis < site.rank(site.anchor) - 2
     return _broadcasting(site) if is_stack_axis else site.node
 
 
-def _gemm(site: Site) -> Node:
+def _gemm(site: NodeContext) -> Node:
     node = site.node
     if site.anchor != node.inputs[0] or len(node.inputs) < 3 or site.rank(node.inputs[2]) != 2:
         return node
     return node if site.batch.extent(site.anchor) == 1 else site.spread_inputs({2: 0})
 
 
-def _aligned(site: Site) -> Node:
+def _aligned(site: NodeContext) -> Node:
     if site.operands.get("axis", 0) % (site.rank(site.anchor) or 1) == site.axis:
         if any(map(site.is_shared, site.node.inputs)):
             raise Mixed("adds other values along the batch")
@@ -102,11 +102,11 @@ def _aligned(site: Site) -> Node:
     return site.spread_inputs(dict.fromkeys(range(len(site.node.inputs)), site.axis))
 
 
-def _batch_first(*indices: int) -> Callable[[Site], Node]:
+def _batch_first(*indices: int) -> Callable[[NodeContext], Node]:
     return lambda site: site.spread_inputs(dict.fromkeys(indices, 0))
 
 
-def _recurrent(site: Site) -> Node:
+def _recurrent(site: NodeContext) -> Node:
     axis = 0 if site.operands.get("layout") else 1
     if site.anchor == site.node.inputs[0] and site.axis != axis:
         raise Mixed("would take the samples for steps in time")
@@ -114,7 +114,7 @@ def _recurrent(site: Site) -> Node:
     return site.spread_inputs({0: axis, sequence_lens: 0, initial_h: axis, initial_c: axis})
 
 
-def _einsum(site: Site) -> Node:
+def _einsum(site: NodeContext) -> Node:
     terms = site.operands.get("equation").replace(" ", "").split("->")[0].split(",")
     if any("..." in term for term in terms):
         return site.node
@@ -122,7 +122,7 @@ def _einsum(site: Site) -> Node:
     return site.spread_inputs({index: term.index(letter) for index, term in enumerate(terms) if letter in term})
 
 
-def _expand(site: Site) -> Node:
+def _expand(site: NodeContext) -> Node:
     data, shape = site.node.inputs
     length = site.batch.old[shape].static_shape
     if site.anchor != data or length is None or site.follows_batch(shape):
@@ -138,7 +138,7 @@ def _expand(site: Site) -> Node:
     return site.node.with_input(1, site.constant([1 if at == index else size for at, size in enumerate(known)]))
 
 
-def _resize(site: Site) -> Node:
+def _resize(site: NodeContext) -> Node:
     node = site.node
     sizes = site.operands.tensor_name("sizes")
     rank = site.rank(site.anchor)
@@ -158,7 +158,7 @@ def _resize(site: Site) -> Node:
     return node.with_input(3, site.with_entry(sizes, axes.index(site.axis), site.batch_times([per_sample])))
 
 
-def _in_batches(site: Site, places: Iterable[int]) -> list[int]:
+def _in_batches(site: NodeContext, places: Iterable[int]) -> list[int]:
     """Places along the batch axis, each as a multiple of the batch size. All must lie between two whole batches."""
     run = site.batch.run(site.anchor)
     found = list(places)
@@ -167,7 +167,7 @@ def _in_batches(site: Site, places: Iterable[int]) -> list[int]:
     return [place // site.batch.size for place in found]
 
 
-def _slice(site: Site) -> Node:
+def _slice(site: NodeContext) -> Node:
     node = site.node
     operands = site.operands
     bounds = [name for name in node.inputs[1:] if name]
@@ -197,7 +197,7 @@ def _slice(site: Site) -> Node:
     return node
 
 
-def _split(site: Site) -> Node:
+def _split(site: NodeContext) -> Node:
     node = site.node
     if site.operands.get("axis", 0) % (site.rank(site.anchor) or 1) != site.axis:
         return node
@@ -213,7 +213,7 @@ def _split(site: Site) -> Node:
     return node.with_input(1, site.batch_times(factors))
 
 
-def _numbered_indices(site: Site) -> str:
+def _numbered_indices(site: NodeContext) -> str:
     """Indices whose first coordinate counts the old samples, made to count the new ones."""
     indices = site.node.inputs[1]
     shape = site.batch.old[indices].static_shape
@@ -226,7 +226,7 @@ def _numbered_indices(site: Site) -> str:
     return site.emit("Add", site.first_sample(indices, 0), offsets)
 
 
-def _indexes_the_batch(site: Site) -> bool:
+def _indexes_the_batch(site: NodeContext) -> bool:
     """Whether the indices of ScatterND or GatherND are shared, and reach the axis that holds the samples."""
     data, indices = site.node.inputs[:2]
     depth = (site.batch.old[indices].shape or (None,))[-1]
@@ -235,13 +235,13 @@ def _indexes_the_batch(site: Site) -> bool:
     return site.axis < depth if site.anchor == data else site.axis < site.rank(indices) - 1
 
 
-def _scatter_nd(site: Site) -> Node:
+def _scatter_nd(site: NodeContext) -> Node:
     if not _indexes_the_batch(site):
         return site.node
     return site.spread_inputs({0: 0, 2: 0}).with_input(1, _numbered_indices(site))
 
 
-def _gather_nd(site: Site) -> Node:
+def _gather_nd(site: NodeContext) -> Node:
     if site.axis < site.operands.get("batch_dims", 0):
         return site.spread_inputs({0: site.axis, 1: site.axis})
     if site.operands.get("batch_dims") or not _indexes_the_batch(site):
@@ -249,7 +249,7 @@ def _gather_nd(site: Site) -> Node:
     return site.node.with_input(1, _numbered_indices(site))
 
 
-def _gather(site: Site) -> Node:
+def _gather(site: NodeContext) -> Node:
     """Indices into a flattened tensor, as PyTorch writes for as_strided, must count within each sample."""
     node = site.node
     batch = site.batch
@@ -274,7 +274,7 @@ def _gather(site: Site) -> Node:
     return replace(node, op="Reshape", inputs=(picked, site.constant([*before, -1, *new[site.axis + 1 :]])), attrs={})
 
 
-def _gather_within_samples(site: Site) -> Node:
+def _gather_within_samples(site: NodeContext) -> Node:
     """PyTorch writes x[arange(batch), picks] as indices into the flattened x, each with its sample's offset."""
     batch = site.batch
     data, indices = site.node.inputs
@@ -288,7 +288,7 @@ def _gather_within_samples(site: Site) -> Node:
     return site.node.with_input(1, site.emit("Add", within, site.emit("Mul", numbers, site.constant(run))))
 
 
-def with_shared_operands(site: Site) -> Node:
+def with_shared_operands(site: NodeContext) -> Node:
     """For a node that reads no samples: a constant with a copy for each old sample, expanded to the batch's size."""
     node = site.node
     if node.kind != "Expand":
@@ -304,7 +304,7 @@ def with_shared_operands(site: Site) -> Node:
     return node
 
 
-def _attention(site: Site) -> Node:
+def _attention(site: NodeContext) -> Node:
     query, key, value, mask, past_key, past_value, lengths = range(7)
     node = site.spread_inputs(dict.fromkeys((query, key, value, past_key, past_value, lengths), 0))
     if site.batch.size > 1 and site.has_old_batch(mask, 0) and site.rank(node.inputs[mask]) == 4:
@@ -312,7 +312,7 @@ def _attention(site: Site) -> Node:
     return node
 
 
-_MENDS: dict[str, Callable[[Site], Node]] = {
+_MENDS: dict[str, Callable[[NodeContext], Node]] = {
     **dict.fromkeys(_BROADCASTING, _broadcasting),
     **dict.fromkeys(_ALIGNED, _aligned),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),

@@ -7,12 +7,12 @@ from dataclasses import replace
 from onnxfix._graph import symbols
 from onnxfix._graph.ir import Node
 
-from .batch_site import Mixed, Placement, Site
+from .batch_site import Mixed, NodeContext, Placement
 
 RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def placements_after_reshape(site: Site) -> list[Placement]:
+def placements_after_reshape(site: NodeContext) -> list[Placement]:
     """The axes of the result that could hold the samples, the likeliest first.
 
     With a batch of 1 there may be several: [197, 1, 768] becomes [197 * batch, 768] as well as [197, batch * 768].
@@ -38,7 +38,7 @@ def placements_after_reshape(site: Site) -> list[Placement]:
     return [placement for placement, _ in sorted(found, key=unlikeliness)]
 
 
-def reshaped(site: Site, axis: int) -> Node:
+def reshaped(site: NodeContext, axis: int) -> Node:
     """A Reshape to the node's old result, with the samples on this axis."""
     batch = site.batch
     node = site.node

@@ -80,7 +80,7 @@ class Batch:
         return found or 1
 
 
-class Site:
+class NodeContext:
     """Collects the nodes and constants that go before one node. They are written in the model's own opset."""
 
     def __init__(self, batch: Batch, node: Node) -> None:

@@ -17,7 +17,7 @@ from onnxfix._graph.tensor import Tensor
 
 from .batch_operators import mended, require_apart, with_shared_operands
 from .batch_reshapes import RESHAPING, placements_after_reshape, reshaped
-from .batch_site import Batch, Mixed, Placement, Site
+from .batch_site import Batch, Mixed, NodeContext, Placement
 
 # How many choices back a failure may have its cause, and how often each node may be visited on average.
 _REMEMBERED_CHOICES = 4
@@ -32,7 +32,7 @@ class Stuck(Exception):
 
 
 @dataclass
-class Rewritten:
+class Rebatched:
     nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Tensor] = field(default_factory=dict)
     is_changed: bool = False
@@ -50,10 +50,10 @@ class Walk:
         self._taken: dict[int, int] = {}
         self._option_counts: dict[int, int] = {}
 
-    def run(self) -> list[Rewritten]:
+    def run(self) -> list[Rebatched]:
         """One for each node."""
         nodes = self._graph.nodes
-        done: list[Rewritten] = []
+        done: list[Rebatched] = []
         furthest: tuple[int, Stuck] | None = None
         self._enter_inputs()
         for _ in range(_VISITS_PER_NODE * len(nodes) + _SPARE_VISITS):
@@ -111,8 +111,8 @@ class Walk:
         if batch.new[name].shape != shape:
             batch.new[name] = Fact(batch.old[name].dtype, shape, batch.old[name].container)
 
-    def _visit(self, place: int, node: Node) -> Rewritten:
-        site = Site(self._batch, node)
+    def _visit(self, place: int, node: Node) -> Rebatched:
+        site = NodeContext(self._batch, node)
         self._option_counts.pop(place, None)
         if site.batched and node.kind in RESHAPING and site.anchor == node.inputs[0]:
             new = self._reshape(place, site)
@@ -123,9 +123,9 @@ class Walk:
             self._infer(site, new)
             for name in filter(None, node.outputs):
                 self._place(name, self._placement_of(name, site))
-        return Rewritten([*site.nodes, new], site.constants, new is not node)
+        return Rebatched([*site.nodes, new], site.constants, new is not node)
 
-    def _infer(self, site: Site, node: Node) -> None:
+    def _infer(self, site: NodeContext, node: Node) -> None:
         facts: Facts = self._batch.new
         facts.update((name, Fact.of(tensor)) for name, tensor in site.constants.items())
         for each in (*site.nodes, node):
@@ -133,7 +133,7 @@ class Walk:
         if node.result in facts.errors and node.result not in self._batch.old.errors:
             raise Mixed("has operands that fit only the present number of samples")
 
-    def _reshape(self, place: int, site: Site) -> Node:
+    def _reshape(self, place: int, site: NodeContext) -> Node:
         batch = self._batch
         node = site.node
         shape = batch.old[node.result].shape
@@ -165,7 +165,7 @@ class Walk:
         pairs = enumerate(zip(old, new, strict=False))
         return [axis for axis, (was, now) in pairs if now != was and now == self._batch.grown(was)]
 
-    def _placement_of(self, name: str, site: Site) -> Placement | None:
+    def _placement_of(self, name: str, site: NodeContext) -> Placement | None:
         batch = self._batch
         axes = self._grown_axes(name)
         if len(axes) > 1:
@@ -184,7 +184,7 @@ class Walk:
             raise Mixed("cuts through the samples")
         return Placement(axis, run, self._choices_behind(site.node))
 
-    def _assumed_axis(self, name: str, site: Site) -> int:
+    def _assumed_axis(self, name: str, site: NodeContext) -> int:
         """Where inference cannot tell, the samples are taken to stay on their axis. The check has the last word."""
         shape = self._batch.new[name].shape
         if shape is None or (site.axis < len(shape) and not isinstance(shape[site.axis], int)):

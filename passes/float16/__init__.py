@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onnxfix._float16.ranges import Ranges
+from onnxfix._evaluate.float16.ranges import Ranges
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Context, Outcome
 
+from .analysis import RangeAnalysis
 from .norms import find_norms, tensors_of
-from .scene import Scene
 
 NEAR_TIES = "near-ties"
 
@@ -34,7 +34,7 @@ def _advice_on_new_norms(model: Model, context: Context) -> Outcome | None:
     if model is context.original:
         return None
     users_tensors = tensors_of(context.original)
-    if not any(norm.is_new(users_tensors) for norm in find_norms(Scene(model, Ranges(), 1))):
+    if not any(norm.is_new(users_tensors) for norm in find_norms(RangeAnalysis(model, Ranges(), 1))):
         return None
     warning = "A normalization was taken apart. Its squares can overflow in an FP16 engine: for one, pass --fp16."
     return Outcome(model, warnings=(warning,))

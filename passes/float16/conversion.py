@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._float16.operands import SHAPE_READERS, halved, size_arithmetic
-from onnxfix._float16.ranges import LARGEST
+from onnxfix._evaluate.float16.operands import SHAPE_READERS, halved, size_arithmetic
+from onnxfix._evaluate.float16.ranges import LARGEST
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, prune, read_names, rename
 from onnxfix._graph.inference import facts_of

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfix._float16.ranges import SMALLEST, vanishes
+from onnxfix._evaluate.float16.ranges import SMALLEST, vanishes
 from onnxfix._graph.ir import Node
 
-from .hazards import Hazard, Kind
-from .scene import MOVERS, Rewrite, Scene
+from .analysis import MOVERS, Mitigation, RangeAnalysis
+from .hazards import Hazard, HazardKind
 
 
 @dataclass(frozen=True)
@@ -25,36 +25,36 @@ class LostEpsilon:
         return f"its epsilon, {self.epsilon:.3g}, is 0 in float16, so a zero gives infinity or NaN"
 
 
-def lost_epsilons(scene: Scene) -> Iterator[LostEpsilon]:
-    for node in scene.nodes("Add", "Clip", "Max"):
-        guard = scene.guard(node)
-        if guard and vanishes(guard[1]) and (nodes := _way_to_poles(node.result, scene)):
+def lost_epsilons(analysis: RangeAnalysis) -> Iterator[LostEpsilon]:
+    for node in analysis.nodes("Add", "Clip", "Max"):
+        guard = analysis.guard(node)
+        if guard and vanishes(guard[1]) and (nodes := _way_to_poles(node.result, analysis)):
             yield LostEpsilon(node, *guard, tuple(nodes))
 
 
-def _way_to_poles(name: str, scene: Scene) -> list[Node]:
+def _way_to_poles(name: str, analysis: RangeAnalysis) -> list[Node]:
     """The nodes that are infinite where this tensor is zero, and the nodes on the way to them."""
     found = []
-    for node in scene.readers(name):
-        power = scene.number(node.inputs[1]) if node.kind == "Pow" and node.inputs[0] == name else None
+    for node in analysis.readers(name):
+        power = analysis.number(node.inputs[1]) if node.kind == "Pow" and node.inputs[0] == name else None
         if node.kind in ("Log", "Reciprocal") or (node.kind == "Div" and node.inputs[1] == name) or (power or 0) < 0:
             found.append(node)
-        elif (node.kind in MOVERS | {"Sqrt"} or power) and (further := _way_to_poles(node.result, scene)):
+        elif (node.kind in MOVERS | {"Sqrt"} or power) and (further := _way_to_poles(node.result, analysis)):
             found += [node, *further]
     return found
 
 
-def rewrite_epsilons(scene: Scene) -> Iterator[Rewrite]:
+def rewrite_epsilons(analysis: RangeAnalysis) -> Iterator[Mitigation]:
     """Under a division, epsilon serves to make 0/0 zero, and any small number does that. A logarithm needs its own."""
-    for lost in lost_epsilons(scene):
+    for lost in lost_epsilons(analysis):
         only_divides = all(
-            node.kind in MOVERS or (node.kind == "Div" and not scene.number(node.inputs[0])) for node in lost.nodes
+            node.kind in MOVERS or (node.kind == "Div" and not analysis.number(node.inputs[0])) for node in lost.nodes
         )
         if only_divides:
-            g = scene.builder(lost.guard)
+            g = analysis.builder(lost.guard)
             result = g.op("Add" if lost.guard.op == "Add" else "Max", g.value(lost.tensor), SMALLEST)
             cure = f"it is now {SMALLEST:.1g}, which shows only in a division by less than 0.001"
-            rewrite = Rewrite.of(Hazard(Kind.EPSILON, lost.guard, lost.why, cure), g, result)
+            rewrite = Mitigation.of(Hazard(HazardKind.EPSILON, lost.guard, lost.why, cure), g, result)
             rewrite.changed = {node.result for node in (lost.guard, *lost.nodes) if node.op != "Div"}
             rewrite.results = {node.result for node in lost.nodes if node.op == "Div"}
             yield rewrite

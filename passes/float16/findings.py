@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxfix._check.verdict import FAILED, PASSED, Verdict, unchecked
-from onnxfix._float16.lockstep import Measurement
+from onnxfix._evaluate.float16.lockstep import Measurement
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_nodes
 from onnxfix._graph.ir import Model, Node
@@ -19,9 +19,9 @@ from onnxfix._pipeline.contract import Context, Evidence, Outcome
 from onnxfix._support.wording import counted
 from onnxfix._targets.objections import Problem
 
-from .hazards import Kind
+from .hazards import HazardKind
 from .keeping import Kept
-from .mending import Mender
+from .mitigating import Mitigator
 
 _SHOWN_HAZARDS = 5
 # trtexec splits a list of layers at commas and colons, and takes * for a wildcard.
@@ -48,7 +48,7 @@ def with_layer_names(model: Model, results: Collection[str]) -> tuple[Model, dic
 
 @dataclass(frozen=True)
 class Findings:
-    mender: Mender
+    mitigator: Mitigator
     context: Context
     kept: Kept
     # The last run, with the kept nodes in float32.
@@ -78,16 +78,16 @@ class Findings:
         ]
         return {
             "measured_on": "made-up inputs" if self.context.options.input_data is None else "--input-data",
-            "hazards": [*(hazard.to_dict() for hazard in self.mender.cured), *kept],
+            "hazards": [*(hazard.to_dict() for hazard in self.mitigator.cured), *kept],
             "kept_in_float32": list(self.layers.values()),
             "flags": self._flags(),
-            "error_before": _finite(self.mender.first_error),
+            "error_before": _finite(self.mitigator.first_error),
             "error_after": _finite(self.measured.error),
             "unmeasured": self.measured.obstacle or None,
         }
 
     def _summary(self) -> str:
-        kinds = collections.Counter(hazard.kind for hazard in self.mender.cured)
+        kinds = collections.Counter(hazard.kind for hazard in self.mitigator.cured)
         parts = []
         if kinds:
             parts.append(f"rewrote {', '.join(counted(count, kind) for kind, count in kinds.items())}")
@@ -120,7 +120,7 @@ class Findings:
         found = []
         if self.converted_count is None:
             found += self._on_hazards_left()
-        elif any(hazard.kind is Kind.ROUNDING for hazard in self.kept.hazards) or not self.converted_count:
+        elif any(hazard.kind is HazardKind.ROUNDING for hazard in self.kept.hazards) or not self.converted_count:
             found.append(
                 f"{counted(len(self.layers), 'node')} stayed float32, for their range, for the target or to meet the "
                 "tolerance. A larger --rtol lets more become float16."

@@ -9,7 +9,7 @@ from typing import Any
 from onnxfix._graph.ir import Node
 
 
-class Kind(enum.StrEnum):
+class HazardKind(enum.StrEnum):
     """The values are those of the JSON report, and are nouns that can be counted."""
 
     NORMALIZATION = "normalization"
@@ -25,7 +25,7 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Hazard:
-    kind: Kind
+    kind: HazardKind
     node: Node
     why: str
     # What the rewrite does. Empty where the node has to stay float32.

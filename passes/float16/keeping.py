@@ -8,15 +8,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from onnxfix._float16.lockstep import Bench, Measurement
-from onnxfix._float16.operands import SHAPE_READERS, halved
+from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
+from onnxfix._evaluate.float16.operands import SHAPE_READERS, halved
 from onnxfix._graph.ir import Node
 
 from . import overflows
+from .analysis import RangeAnalysis
 from .epsilons import lost_epsilons
-from .hazards import Hazard, Kind, reaches
+from .hazards import Hazard, HazardKind, reaches
 from .indices import index_computations, index_hazard
-from .scene import Scene
 
 # Each costs a run of the model.
 _MOST_RETRIES = 4
@@ -43,12 +43,12 @@ class Kept:
         return Kept(dict(self.nodes), list(self.hazards))
 
 
-class Search:
+class Float32Search:
     """`kept` grows from step to step, and `measured` is the run with those nodes in float32."""
 
-    def __init__(self, scene: Scene, bench: Bench, all_in_half: Measurement) -> None:
-        self._scene = scene
-        self._bench = bench
+    def __init__(self, analysis: RangeAnalysis, simulator: Simulator, all_in_half: Measurement) -> None:
+        self._analysis = analysis
+        self._simulator = simulator
         self.kept = Kept()
         self._runs = {frozenset[str](): all_in_half}
 
@@ -58,68 +58,70 @@ class Search:
 
     @property
     def few_nodes(self) -> int:
-        return max(_FEW_NODES, int(_FEW_SHARE * sum(1 for _ in self._scene.model.graph.all_nodes())))
+        return max(_FEW_NODES, int(_FEW_SHARE * sum(1 for _ in self._analysis.model.graph.all_nodes())))
 
     def tighten(self) -> None:
         """From now on, ask for clearly less error than there is."""
-        tolerance = self._bench.tolerance
+        tolerance = self._simulator.tolerance
         difference = self.measured.difference
         share = 0.8 * difference.error / difference.tolerance
         atol = tolerance.atol and tolerance.atol * share
-        self._bench = replace(self._bench, tolerance=replace(tolerance, rtol=difference.tolerance * share, atol=atol))
+        self._simulator = replace(
+            self._simulator, tolerance=replace(tolerance, rtol=difference.tolerance * share, atol=atol)
+        )
         self._runs.clear()
 
     def _run(self, kept: Kept) -> Measurement:
         key = frozenset(kept.nodes)
         if key not in self._runs:
-            self._runs[key] = self._bench.measure(self._scene.model, key)
+            self._runs[key] = self._simulator.measure(self._analysis.model, key)
         return self._runs[key]
 
     def _is_done(self) -> bool:
         return not self.measured.faults or bool(self.measured.obstacle)
 
     def keep_by_range(self) -> None:
-        scene = self._scene
-        for names, nodes in overflows.groups(overflows.overflowing(scene), scene):
-            if computing := [node for node in nodes if node.result not in scene.sizes]:
-                self.kept.add(Hazard(Kind.OVERFLOW, computing[0], overflows.why(names, scene)), computing)
-        for node in overflows.long_sums(scene):
-            why = reaches("its sum reaches", overflows.inner_peak(node, scene))
-            self.kept.add(Hazard(Kind.SUM, node, why), [node])
-        for computation in index_computations(scene):
-            if hazard := index_hazard(computation, scene):
+        analysis = self._analysis
+        for names, nodes in overflows.groups(overflows.overflowing(analysis), analysis):
+            if computing := [node for node in nodes if node.result not in analysis.sizes]:
+                self.kept.add(Hazard(HazardKind.OVERFLOW, computing[0], overflows.why(names, analysis)), computing)
+        for node in overflows.long_sums(analysis):
+            why = reaches("its sum reaches", overflows.inner_peak(node, analysis))
+            self.kept.add(Hazard(HazardKind.SUM, node, why), [node])
+        for computation in index_computations(analysis):
+            if hazard := index_hazard(computation, analysis):
                 self.kept.add(hazard, computation)
-        for lost in lost_epsilons(scene):
-            self.kept.add(Hazard(Kind.EPSILON, lost.guard, lost.why), [lost.guard, *lost.nodes])
+        for lost in lost_epsilons(analysis):
+            self.kept.add(Hazard(HazardKind.EPSILON, lost.guard, lost.why), [lost.guard, *lost.nodes])
 
     def keep_all_but_weights(self) -> None:
         """Against an error that builds up everywhere. Most of the time and the size are in the nodes with weights."""
         if self._is_done():
             return
-        facts = self._scene.facts
+        facts = self._analysis.facts
 
         def has_weights(node: Node) -> bool:
             tensors = (facts[name].tensor for name in node.inputs)
             return node.op in _WEIGHTED and any(tensor and len(tensor.shape) > 1 for tensor in tensors)
 
-        nodes = self._scene.model.graph.all_nodes()
+        nodes = self._analysis.model.graph.all_nodes()
         others = [node for node in nodes if any(halved(node, facts)) and not has_weights(node)]
         if others:
             why = "the rounding of float16 builds up past the tolerance, so only nodes with weights are converted"
-            self.kept.add(Hazard(Kind.ROUNDING, others[-1], why), others)
+            self.kept.add(Hazard(HazardKind.ROUNDING, others[-1], why), others)
 
     def keep_first_layers(self) -> None:
         """The last resort: bisect how much of the front stays float32, since later layers magnify its errors."""
         if self._is_done():
             return
-        scene = self._scene
-        nodes = [node for node in scene.model.graph.all_nodes() if any(halved(node, scene.facts))]
+        analysis = self._analysis
+        nodes = [node for node in analysis.model.graph.all_nodes() if any(halved(node, analysis.facts))]
         left = [node for node in nodes if node.result not in self.kept.nodes]
 
         def with_first(count: int) -> Kept:
             trial = self.kept.copy()
             why = "the rounding of float16 up to here moves the outputs past the tolerance"
-            trial.add(Hazard(Kind.ROUNDING, left[count - 1], why) if count else None, left[:count])
+            trial.add(Hazard(HazardKind.ROUNDING, left[count - 1], why) if count else None, left[:count])
             return trial
 
         too_few = 0
@@ -139,8 +141,8 @@ class Search:
         """
         if self._is_done():
             return
-        located = self._bench.measure(self._scene.model, self.kept.nodes, locate=True).suspects
-        decisions = [name for name in self.measured.faults if not self._scene.is_float(name)]
+        located = self._simulator.measure(self._analysis.model, self.kept.nodes, locate=True).suspects
+        decisions = [name for name in self.measured.faults if not self._analysis.is_float(name)]
         suspects = self._writers([*located, *decisions] if located else self.measured.faults)
         depth = 0
         while len((trial := self._with_cones(suspects, depth)).nodes) - len(self.kept.nodes) <= most_nodes:
@@ -151,7 +153,7 @@ class Search:
             depth = 2 * depth or 1
             if len(self._with_cones(suspects, depth).nodes) == len(trial.nodes):
                 more = self._writers([*(node.result for node in suspects), *measured.faults])
-                if len(more) == len(suspects) and depth > len(self._scene.facts):
+                if len(more) == len(suspects) and depth > len(self._analysis.facts):
                     return
                 suspects = more
 
@@ -168,7 +170,7 @@ class Search:
         trial = self.kept.copy()
         for suspect in suspects:
             why = "the rounding of float16 grows past the tolerance here"
-            trial.add(Hazard(Kind.ROUNDING, suspect, why), self._cone(suspect, depth))
+            trial.add(Hazard(HazardKind.ROUNDING, suspect, why), self._cone(suspect, depth))
         return trial
 
     def _cone(self, node: Node, depth: int) -> list[Node]:
@@ -176,20 +178,20 @@ class Search:
         found = {node.result: node}
         front = [node]
         while front and depth:
-            read = [name for each in front for name in _sources(each) if self._scene.is_float(name)]
+            read = [name for each in front for name in _sources(each) if self._analysis.is_float(name)]
             front = [feeder for feeder in self._writers(read) if feeder.result not in found]
             found.update((feeder.result, feeder) for feeder in front)
             depth -= 1
-        return [each for each in found.values() if each.result not in self._scene.sizes]
+        return [each for each in found.values() if each.result not in self._analysis.sizes]
 
     def _writers(self, names: Iterable[str]) -> list[Node]:
         """The input of a body comes from the node that owns the body."""
-        nodes = (self._scene.producer(name) or self._owners.get(name) for name in names)
+        nodes = (self._analysis.producer(name) or self._owners.get(name) for name in names)
         return list(dict.fromkeys(filter(None, nodes)))
 
     @functools.cached_property
     def _owners(self) -> dict[str, Node]:
-        nodes = self._scene.model.graph.all_nodes()
+        nodes = self._analysis.model.graph.all_nodes()
         return {name: node for node in nodes for body in node.bodies.values() for name in body.input_names}
 
 

@@ -7,72 +7,72 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxfix._check.checker import guarded
-from onnxfix._check.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._check.tolerance import worst
-from onnxfix._float16.lockstep import Bench
-from onnxfix._float16.ranges import WHOLE_RTOL
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
+from onnxfix._evaluate.float16.lockstep import Simulator
+from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
+from onnxfix._evaluate.tolerance import worst
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Caveats, Context, Outcome
 from onnxfix._support.errors import VerificationError
 from onnxfix._targets.objections import problems
 
+from .analysis import RangeAnalysis
 from .conversion import Conversion
 from .findings import Findings
-from .hazards import Hazard, Kind
+from .hazards import Hazard, HazardKind
 from .indices import index_computations, index_hazard
-from .keeping import Kept, Search
-from .mending import Mender
+from .keeping import Float32Search, Kept
+from .mitigating import Mitigator
 from .norms import find_norms, norm_hazard, tensors_of
-from .scene import Scene
 
 _MOST_TIGHTENINGS = 3
 # onnxruntime rounds in fewer places than the check does. That seldom triples the error.
 _COMFORTABLE = 1 / 3
 
 
-def convert_where_safe(mender: Mender, context: Context, bench: Bench) -> Outcome:
-    model = mender.scene.model
-    if mender.measured.obstacle and not mender.measured.reached:
-        raise VerificationError(f"--to-fp16 has to measure the model, and cannot: {mender.measured.obstacle}.")
-    search = Search(mender.scene, bench, mender.measured)
-    _keep_by_form(mender, search.kept, context)
+def convert_where_safe(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
+    model = mitigator.analysis.model
+    if mitigator.measured.obstacle and not mitigator.measured.reached:
+        raise VerificationError(f"--to-fp16 has to measure the model, and cannot: {mitigator.measured.obstacle}.")
+    search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
+    _keep_by_form(mitigator, search.kept, context)
     search.keep_by_range()
     conversion = _meeting_tolerance(search, model)
     for _ in range(_MOST_TIGHTENINGS):
-        compare = functools.partial(_differ, model, conversion.model, bench)
+        compare = functools.partial(_differ, model, conversion.model, simulator)
         if not (_is_near_limit(search) and guarded(compare, "float16")):
             break
         search.tighten()
         conversion = _meeting_tolerance(search, model)
     layers = {result: node.label for result, node in search.kept.nodes.items()}
-    findings = Findings(mender, context, search.kept, search.measured, layers, conversion.converted_count)
+    findings = Findings(mitigator, context, search.kept, search.measured, layers, conversion.converted_count)
     outcome = findings.outcome(conversion.model)
     return replace(outcome, caveats=Caveats(narrowed_to=frozenset({dtypes.FLOAT16}), retyped=True, rtol=WHOLE_RTOL))
 
 
-def _keep_by_form(mender: Mender, kept: Kept, context: Context) -> None:
+def _keep_by_form(mitigator: Mitigator, kept: Kept, context: Context) -> None:
     """Other inputs than the measured ones go wrong here first, and float32 costs little in so few nodes."""
-    scene = mender.scene
+    analysis = mitigator.analysis
     if not context.options.fp16:
         users_tensors = tensors_of(context.original)
-        for norm in find_norms(scene):
-            why = norm_hazard(norm, scene, users_tensors)
-            kept.add(Hazard(Kind.NORMALIZATION, norm.reduction, why) if why else None, norm.nodes)
-    for computation in index_computations(scene):
-        kept.add(index_hazard(computation, scene), computation)
-    kept.add(None, (node for node in scene.model.graph.all_nodes() if node.result not in mender.measured.reached))
-    kept.add(None, _quantized(scene))
-    _keep_refused(scene.model, kept, context)
+        for norm in find_norms(analysis):
+            why = norm_hazard(norm, analysis, users_tensors)
+            kept.add(Hazard(HazardKind.NORMALIZATION, norm.reduction, why) if why else None, norm.nodes)
+    for computation in index_computations(analysis):
+        kept.add(index_hazard(computation, analysis), computation)
+    kept.add(None, (node for node in analysis.model.graph.all_nodes() if node.result not in mitigator.measured.reached))
+    kept.add(None, _quantized(analysis))
+    _keep_refused(analysis.model, kept, context)
 
 
-def _quantized(scene: Scene) -> Iterator[Node]:
+def _quantized(analysis: RangeAnalysis) -> Iterator[Node]:
     """A runtime fuses these with their quantizers into integer kernels, which a Cast between them would prevent."""
-    for node in scene.model.graph.all_nodes():
+    for node in analysis.model.graph.all_nodes():
         if node.kind == "DequantizeLinear":
-            yield from scene.readers(node.result)
+            yield from analysis.readers(node.result)
         elif node.kind == "QuantizeLinear":
-            yield from filter(None, [scene.producer(node.inputs[0])])
+            yield from filter(None, [analysis.producer(node.inputs[0])])
 
 
 def _keep_refused(model: Model, kept: Kept, context: Context) -> None:
@@ -86,7 +86,7 @@ def _keep_refused(model: Model, kept: Kept, context: Context) -> None:
             kept.add(None, [nodes[origin]])
 
 
-def _meeting_tolerance(search: Search, model: Model) -> Conversion:
+def _meeting_tolerance(search: Float32Search, model: Model) -> Conversion:
     """From the cheapest remedy to the dearest. Each does nothing once the tolerance is met."""
     search.keep_by_error(search.few_nodes)
     search.keep_all_but_weights()
@@ -94,18 +94,18 @@ def _meeting_tolerance(search: Search, model: Model) -> Conversion:
     return Conversion(model, search.kept.nodes)
 
 
-def _is_near_limit(search: Search) -> bool:
+def _is_near_limit(search: Float32Search) -> bool:
     """Past a tipped tie, the outputs of two whole runs cannot be compared."""
     measured = search.measured
     return not measured.tie and measured.difference.error > _COMFORTABLE * measured.difference.tolerance
 
 
-def _differ(model: Model, converted: Model, bench: Bench) -> bool:
+def _differ(model: Model, converted: Model, simulator: Simulator) -> bool:
     """Whether the converted file, as onnxruntime rounds it, is past the tolerance."""
     try:
-        before = Evaluator(model, bench.seconds)
-        after = Evaluator(converted, bench.seconds)
-        pairs = (pair for feed in bench.feeds for pair in zip(before.run(feed), after.run(feed), strict=True))
-        return worst(bench.tolerance.compare(want, got) for want, got in pairs).exceeded
+        before = Evaluator(model, simulator.seconds)
+        after = Evaluator(converted, simulator.seconds)
+        pairs = (pair for feed in simulator.feeds for pair in zip(before.run(feed), after.run(feed), strict=True))
+        return worst(simulator.tolerance.compare(want, got) for want, got in pairs).exceeded
     except (CannotRun, RunFailed):
         return False

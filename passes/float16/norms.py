@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from onnxfix._float16.ranges import LARGEST, SMALLEST, SMALLEST_NORMAL, vanishes
+from onnxfix._evaluate.float16.ranges import LARGEST, SMALLEST, SMALLEST_NORMAL, vanishes
 from onnxfix._graph.ir import Model, Node
-from onnxfix._rules import Builder, Value
+from onnxfix._rewrite import Builder, Value
 
-from .hazards import Hazard, Kind, reaches
-from .scene import Rewrite, Scene
+from .analysis import Mitigation, RangeAnalysis
+from .hazards import Hazard, HazardKind, reaches
 
 _SQUARING = ("ReduceL2", "ReduceSumSquare")
 # Below this, a float16 variance has fewer than six bits.
@@ -60,67 +60,67 @@ def tensors_of(model: Model) -> set[str]:
     return {name for graph in model.graph.graphs() for name in graph.own_names}
 
 
-def find_norms(scene: Scene) -> Iterator[Norm]:
-    for node in scene.nodes("ReduceMean", "ReduceSum", *_SQUARING):
-        operands = scene.operands(node)
+def find_norms(analysis: RangeAnalysis) -> Iterator[Norm]:
+    for node in analysis.nodes("ReduceMean", "ReduceSum", *_SQUARING):
+        operands = analysis.operands(node)
         if operands.is_unknown("axes") or (operands.get("noop_with_empty_axes") and not operands.get("axes")):
             continue
-        square = None if node.op in _SQUARING else scene.producer(node.inputs[0])
-        if (node.op in _SQUARING or (square and _is_square(square, scene))) and (steps := _steps(node, scene)):
+        square = None if node.op in _SQUARING else analysis.producer(node.inputs[0])
+        if (node.op in _SQUARING or (square and _is_square(square, analysis))) and (steps := _steps(node, analysis)):
             source = (square or node).inputs[0]
-            yield Norm(source, (square,) if square else (), steps, _user(source, steps[-1], scene))
+            yield Norm(source, (square,) if square else (), steps, _user(source, steps[-1], analysis))
 
 
-def _is_square(node: Node, scene: Scene) -> bool:
+def _is_square(node: Node, analysis: RangeAnalysis) -> bool:
     if node.kind == "Pow":
-        return scene.number(node.inputs[1]) == 2
+        return analysis.number(node.inputs[1]) == 2
     return node.kind == "Mul" and node.inputs[0] == node.inputs[1]
 
 
-def _steps(reduction: Node, scene: Scene) -> tuple[_Step, ...]:
+def _steps(reduction: Node, analysis: RangeAnalysis) -> tuple[_Step, ...]:
     steps = [_Step(reduction, 1 if reduction.op == "ReduceL2" else 2)]
-    while (reader := scene.sole_reader(steps[-1].node.result)) and (step := _next_step(steps[-1], reader, scene)):
+    while (reader := analysis.sole_reader(steps[-1].node.result)) and (step := _next_step(steps[-1], reader, analysis)):
         steps.append(step)
     while steps and abs(steps[-1].degree) != 1:
         steps.pop()
     return tuple(steps)
 
 
-def _next_step(last: _Step, node: Node, scene: Scene) -> _Step | None:
+def _next_step(last: _Step, node: Node, analysis: RangeAnalysis) -> _Step | None:
     name = last.node.result
     others = [other for other in node.inputs if other != name]
-    if (guard := scene.guard(node)) and last.degree in (1, 2):
+    if (guard := analysis.guard(node)) and last.degree in (1, 2):
         return _Step(node, last.degree, guard[1])
     if node.kind in ("Sqrt", "Reciprocal"):
         return _Step(node, last.degree / 2 if node.op == "Sqrt" else -last.degree)
-    if node.kind == "Pow" and node.inputs[0] == name and (power := scene.number(node.inputs[1])) in (0.5, -0.5, -1):
+    if node.kind == "Pow" and node.inputs[0] == name and (power := analysis.number(node.inputs[1])) in (0.5, -0.5, -1):
         return _Step(node, last.degree * power)
     if node.kind == "Expand":
         return _Step(node, last.degree)
-    if node.kind in ("Mul", "Div") and others and (scene.number(others[0]) or others[0] in scene.sizes):
+    if node.kind in ("Mul", "Div") and others and (analysis.number(others[0]) or others[0] in analysis.sizes):
         is_divisor = node.op == "Div" and node.inputs[1] == name
         return _Step(node, -last.degree if is_divisor else last.degree)
     return None
 
 
-def _user(source: str, last: _Step, scene: Scene) -> Node | None:
-    node = scene.sole_reader(last.node.result)
+def _user(source: str, last: _Step, analysis: RangeAnalysis) -> Node | None:
+    node = analysis.sole_reader(last.node.result)
     if node and last.degree == 1 and node.kind == "Div" and node.inputs[0] != last.node.result:
         return node
     return node if node and last.degree == -1 and node.kind == "Mul" and source in node.inputs else None
 
 
-def norm_hazard(norm: Norm, scene: Scene, users_tensors: Collection[str]) -> str:
+def norm_hazard(norm: Norm, analysis: RangeAnalysis, users_tensors: Collection[str]) -> str:
     """Why the normalization is not safe in float16, if it is not."""
-    square = scene.ranges.peak(norm.source) ** 2
-    total = scene.ranges.get(norm.reduction.result)
+    square = analysis.ranges.peak(norm.source) ** 2
+    total = analysis.ranges.get(norm.reduction.result)
     # The least and the largest sum or mean of squares.
     power = 2 / norm.steps[0].degree
     least, most = (total.least**power, total.peak**power) if total else (1.0, 0.0)
     guards = [step for step in norm.steps if step.epsilon]
     if max(square, most) > LARGEST:
         return reaches("the squares in this normalization reach", max(square, most))
-    if scene.may_overflow(square) or 2 * most > LARGEST:
+    if analysis.may_overflow(square) or 2 * most > LARGEST:
         return reaches("the squares in this normalization come close: they reach", max(square, most))
     if lost := [step.epsilon for step in guards if vanishes(step.epsilon) and norm.user]:
         return f"the epsilon of this normalization, {lost[0]:.3g}, is 0 in float16, so a row of zeros gives NaN"
@@ -131,16 +131,18 @@ def norm_hazard(norm: Norm, scene: Scene, users_tensors: Collection[str]) -> str
     return ""
 
 
-def rewrite_norms(scene: Scene, users_tensors: Collection[str]) -> Iterator[Rewrite]:
+def rewrite_norms(analysis: RangeAnalysis, users_tensors: Collection[str]) -> Iterator[Mitigation]:
     """The user had a fused operator where onnxfix spelled one out, so those are rewritten whatever was measured."""
-    for norm in find_norms(scene):
-        if why := norm_hazard(norm, scene, users_tensors):
-            g = scene.builder(norm.user or norm.steps[-1].node)
-            yield Rewrite.of(Hazard(Kind.NORMALIZATION, norm.reduction, why, _CURE), g, _scaled(g, norm, scene))
+    for norm in find_norms(analysis):
+        if why := norm_hazard(norm, analysis, users_tensors):
+            g = analysis.builder(norm.user or norm.steps[-1].node)
+            yield Mitigation.of(
+                Hazard(HazardKind.NORMALIZATION, norm.reduction, why, _CURE), g, _scaled(g, norm, analysis)
+            )
 
 
-def _scaled(g: Builder, norm: Norm, scene: Scene) -> Value:
-    operands = scene.operands(norm.reduction)
+def _scaled(g: Builder, norm: Norm, analysis: RangeAnalysis) -> Value:
+    operands = analysis.operands(norm.reduction)
     axes = list(operands.get("axes") or ()) or None
     keepdims = operands.get("keepdims")
     x = g.value(norm.source)

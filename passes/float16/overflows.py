@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnxfix._float16.operands import SHAPE_READERS
-from onnxfix._float16.ranges import SAFE
+from onnxfix._evaluate.float16.operands import SHAPE_READERS
+from onnxfix._evaluate.float16.ranges import SAFE
 from onnxfix._graph.ir import Node
 
+from .analysis import COMPARISONS, MOVERS, RangeAnalysis
 from .hazards import reaches
-from .scene import COMPARISONS, MOVERS, Scene
 
 # These give for infinity what they give for any huge number.
 _SATURATING = COMPARISONS | SHAPE_READERS | {"Erf", "Sigmoid", "Sign", "Tanh"}
@@ -23,49 +23,49 @@ _MASK_SIZE = 1e8
 _FARTHEST = 6
 
 
-def overflowing(scene: Scene) -> list[str]:
+def overflowing(analysis: RangeAnalysis) -> list[str]:
     """The tensors that pass the safe range, where infinity would not serve as well."""
-    names = [name for name, measured in scene.ranges.items() if measured.peak > SAFE]
-    return [name for name in names if not _is_absorbed(name, scene, _FARTHEST)]
+    names = [name for name, measured in analysis.ranges.items() if measured.peak > SAFE]
+    return [name for name in names if not _is_absorbed(name, analysis, _FARTHEST)]
 
 
-def why(group: list[str], scene: Scene) -> str:
+def why(group: list[str], analysis: RangeAnalysis) -> str:
     subject = "its values reach" if len(group) == 1 else "values from here on reach"
-    return reaches(subject, max(map(scene.ranges.peak, group)))
+    return reaches(subject, max(map(analysis.ranges.peak, group)))
 
 
-def _is_absorbed(name: str, scene: Scene, steps: int) -> bool:
+def _is_absorbed(name: str, analysis: RangeAnalysis, steps: int) -> bool:
     """As the cube in GELU is, by its Tanh."""
-    is_output = name in scene.ports and name not in scene.model.graph.input_names
-    return not is_output and steps > 0 and all(_absorbs(node, name, scene, steps) for node in scene.readers(name))
+    is_output = name in analysis.ports and name not in analysis.model.graph.input_names
+    return not is_output and steps > 0 and all(_absorbs(node, name, analysis, steps) for node in analysis.readers(name))
 
 
-def _absorbs(node: Node, name: str, scene: Scene, steps: int) -> bool:
-    peak = scene.ranges.peak
+def _absorbs(node: Node, name: str, analysis: RangeAnalysis, steps: int) -> bool:
+    peak = analysis.ranges.peak
     others = [each for each in node.inputs if each != name]
     if node.kind in COMPARISONS | {"Add", "Sub"} and any(peak(each) > SAFE for each in others):
         return False
-    if node.kind in _SATURATING or node.result in scene.sizes:
+    if node.kind in _SATURATING or node.result in analysis.sizes:
         return True
     if node.kind in _CHOOSING and peak(name) > SAFE >= peak(node.result):
         return True
-    if node.kind == "Mul" and peak(name) > _MASK_SIZE and not all(map(scene.number, others)):
+    if node.kind == "Mul" and peak(name) > _MASK_SIZE and not all(map(analysis.number, others)):
         return False
     passes_on = node.kind in _KEEP_INFINITY | _CHOOSING
-    return passes_on and all(_is_absorbed(each, scene, steps - 1) for each in node.outputs)
+    return passes_on and all(_is_absorbed(each, analysis, steps - 1) for each in node.outputs)
 
 
-def inner_peak(node: Node, scene: Scene) -> float:
+def inner_peak(node: Node, analysis: RangeAnalysis) -> float:
     """The largest sum inside a reduction. Some runtimes hold that in float16 too."""
-    source = scene.ranges.get(node.inputs[0]) if node.inputs else None
-    result = scene.ranges.get(node.result)
-    if not source or not result or node.result in scene.sizes:
+    source = analysis.ranges.get(node.inputs[0]) if node.inputs else None
+    result = analysis.ranges.get(node.result)
+    if not source or not result or node.result in analysis.sizes:
         return 0.0
     if node.kind in _MEANS:
         return result.peak * source.size / result.size
     if node.kind == "ReduceL2":
         return result.peak**2
-    if node.kind == "LpNormalization" and scene.operands(node).get("p") == 2 and result.peak:
+    if node.kind == "LpNormalization" and analysis.operands(node).get("p") == 2 and result.peak:
         # No norm is smaller than this.
         return (source.peak / result.peak) ** 2
     if node.kind == "ReduceLogSumExp":
@@ -73,20 +73,20 @@ def inner_peak(node: Node, scene: Scene) -> float:
     return 0.0
 
 
-def long_sums(scene: Scene) -> Iterator[Node]:
-    return (node for node in scene.model.graph.all_nodes() if inner_peak(node, scene) > 2 * SAFE)
+def long_sums(analysis: RangeAnalysis) -> Iterator[Node]:
+    return (node for node in analysis.model.graph.all_nodes() if inner_peak(node, analysis) > 2 * SAFE)
 
 
-def groups(names: list[str], scene: Scene) -> Iterator[tuple[list[str], list[Node]]]:
+def groups(names: list[str], analysis: RangeAnalysis) -> Iterator[tuple[list[str], list[Node]]]:
     """These tensors, in groups that are joined by nodes, each with the nodes that write or read it."""
-    order = {node.result: index for index, node in enumerate(scene.model.graph.all_nodes())}
+    order = {node.result: index for index, node in enumerate(analysis.model.graph.all_nodes())}
     left = dict.fromkeys(names)
     while left:
         group = [next(iter(left))]
         del left[group[0]]
         nodes: dict[str, Node] = {}
         for name in group:
-            for node in (*filter(None, [scene.producer(name)]), *scene.readers(name)):
+            for node in (*filter(None, [analysis.producer(name)]), *analysis.readers(name)):
                 nodes[node.result] = node
                 for other in (*node.inputs, *node.outputs):
                     if other in left:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfix._check.tolerance import Tolerance
-from onnxfix._float16.lockstep import Bench, Measurement
-from onnxfix._float16.ranges import WHOLE_RTOL
+from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
+from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Context, Outcome
@@ -20,9 +20,9 @@ from .epsilons import rewrite_epsilons
 from .exponentials import rewrite_exponentials
 from .findings import Findings, with_layer_names
 from .indices import rewrite_steps
-from .keeping import Kept, Search
+from .keeping import Float32Search, Kept
 from .masks import rewrite_masks
-from .mending import Mender
+from .mitigating import Mitigator
 from .mixed import convert_where_safe
 from .norms import rewrite_norms, tensors_of
 from .rescaling import rewrite_scales
@@ -37,16 +37,16 @@ def prepared(model: Model, context: Context, runs_in_half: bool) -> Outcome | No
         return None
     is_all_in_half = context.target.computes_in == dtypes.FLOAT16
     counts_ties = is_all_in_half and NEAR_TIES not in context.skipped
-    bench = Bench(feeds, _tolerance(context), options.time_limit, counts_ties)
-    mender = Mender(model, context, bench)
-    mender.apply(rewrite_masks(mender.scene))
+    simulator = Simulator(feeds, _tolerance(context), options.time_limit, counts_ties)
+    mitigator = Mitigator(model, context, simulator)
+    mitigator.apply(rewrite_masks(mitigator.analysis))
     if runs_in_half:
-        _rewrite_ranges(mender, context)
-    if is_all_in_half and (not options.to_fp16 or _is_spoilt(mender.measured)):
-        return _all_in_half(mender, context, bench)
+        _rewrite_ranges(mitigator, context)
+    if is_all_in_half and (not options.to_fp16 or _is_spoilt(mitigator.measured)):
+        return _all_in_half(mitigator, context, simulator)
     if options.to_fp16:
-        return convert_where_safe(mender, context, bench)
-    return _with_kept_layers(mender, context, bench)
+        return convert_where_safe(mitigator, context, simulator)
+    return _with_kept_layers(mitigator, context, simulator)
 
 
 def _tolerance(context: Context) -> Tolerance:
@@ -57,23 +57,23 @@ def _tolerance(context: Context) -> Tolerance:
     return Tolerance(WHOLE_RTOL)
 
 
-def _rewrite_ranges(mender: Mender, context: Context) -> None:
+def _rewrite_ranges(mitigator: Mitigator, context: Context) -> None:
     """The later rewrites see the ranges that the earlier ones leave."""
-    scene = mender.scene
-    norms = rewrite_norms(scene, tensors_of(context.original))
-    mender.apply([*norms, *rewrite_exponentials(scene), *rewrite_steps(scene)])
-    mender.apply(rewrite_epsilons(mender.scene))
-    mender.apply(rewrite_scales(mender.scene, with_faint=False))
-    if mender.measured.faults:
-        mender.apply(rewrite_scales(mender.scene, with_faint=True))
+    analysis = mitigator.analysis
+    norms = rewrite_norms(analysis, tensors_of(context.original))
+    mitigator.apply([*norms, *rewrite_exponentials(analysis), *rewrite_steps(analysis)])
+    mitigator.apply(rewrite_epsilons(mitigator.analysis))
+    mitigator.apply(rewrite_scales(mitigator.analysis, with_faint=False))
+    if mitigator.measured.faults:
+        mitigator.apply(rewrite_scales(mitigator.analysis, with_faint=True))
 
 
 def _is_spoilt(measured: Measurement) -> bool:
     return measured.error > _PLAIN_ROUNDING and not measured.obstacle
 
 
-def _with_kept_layers(mender: Mender, context: Context, bench: Bench) -> Outcome:
-    search = Search(mender.scene, bench, mender.measured)
+def _with_kept_layers(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
+    search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
     search.keep_by_range()
     before = search.measured
     if _is_spoilt(before):
@@ -81,23 +81,23 @@ def _with_kept_layers(mender: Mender, context: Context, bench: Bench) -> Outcome
     else:
         # Layers that barely bring the error under the tolerance are not to blame for it.
         search.keep_by_error(search.few_nodes, at_most=before.error / 2)
-    model, layers = with_layer_names(mender.scene.model, search.kept.nodes)
+    model, layers = with_layer_names(mitigator.analysis.model, search.kept.nodes)
     blockers = _blockers(search.kept, search.measured, context) if _is_spoilt(search.measured) else ()
-    return Findings(mender, context, search.kept, search.measured, layers).outcome(model, blockers)
+    return Findings(mitigator, context, search.kept, search.measured, layers).outcome(model, blockers)
 
 
-def _all_in_half(mender: Mender, context: Context, bench: Bench) -> Outcome:
+def _all_in_half(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
     """The target can keep nothing in float32, so what cannot be rewritten is a blocker if it spoils the results."""
-    search = Search(mender.scene, bench, mender.measured)
+    search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
     search.keep_by_range()
     blockers: tuple[Problem, ...] = ()
-    if _is_spoilt(mender.measured):
+    if _is_spoilt(mitigator.measured):
         search.keep_by_error(search.few_nodes)
-        blockers = _blockers(search.kept, mender.measured, context)
+        blockers = _blockers(search.kept, mitigator.measured, context)
     else:
-        blockers = tuple(_near_ties(mender, bench))
-    findings = Findings(mender, context, Kept({}, search.kept.hazards), mender.measured, {})
-    return findings.outcome(mender.scene.model, blockers)
+        blockers = tuple(_near_ties(mitigator, simulator))
+    findings = Findings(mitigator, context, Kept({}, search.kept.hazards), mitigator.measured, {})
+    return findings.outcome(mitigator.analysis.model, blockers)
 
 
 def _blockers(needed: Kept, measured: Measurement, context: Context) -> tuple[Problem, ...]:
@@ -109,14 +109,14 @@ def _blockers(needed: Kept, measured: Measurement, context: Context) -> tuple[Pr
     return tuple(found) or (Problem.of_file("float16", f"float16 has too few digits for this model: {fault}"),)
 
 
-def _near_ties(mender: Mender, bench: Bench) -> Iterator[Problem]:
+def _near_ties(mitigator: Mitigator, simulator: Simulator) -> Iterator[Problem]:
     """The decisions that rounding often tips, where that spoils the outputs. Each operator's are tried together."""
-    model = mender.scene.model
+    model = mitigator.analysis.model
     by_operator = collections.defaultdict(list)
     for node in model.graph.all_nodes():
-        if node.result in mender.measured.often_tipped:
+        if node.result in mitigator.measured.often_tipped:
             by_operator[node.op].append(node)
     for nodes in by_operator.values():
-        if _is_spoilt(replace(bench, tipping=frozenset(node.result for node in nodes)).measure(model)):
+        if _is_spoilt(replace(simulator, tipping=frozenset(node.result for node in nodes)).measure(model)):
             why = "in float16, near ties often fall the other way here, and that changes the outputs"
             yield from (Problem.at(node, why, f"To accept that, pass --skip {NEAR_TIES}.") for node in nodes)

@@ -14,15 +14,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._float16.operands import SHAPE_READERS
-from onnxfix._float16.ranges import SMALLEST_NORMAL
+from onnxfix._evaluate.float16.operands import SHAPE_READERS
+from onnxfix._evaluate.float16.ranges import SMALLEST_NORMAL
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.tensor import Tensor
 
 from . import overflows
-from .hazards import Hazard, Kind, reaches
-from .scene import COMPARISONS, MOVERS, Rewrite, Scene
+from .analysis import COMPARISONS, MOVERS, Mitigation, RangeAnalysis
+from .hazards import Hazard, HazardKind, reaches
 
 # The peak that a large tensor is brought down to, which leaves room for eight times the measured values.
 _HIGH = 2.0**13
@@ -44,34 +44,34 @@ _NORMALIZATIONS = frozenset(
 )
 
 
-def rewrite_scales(scene: Scene, with_faint: bool) -> Iterator[Rewrite]:
+def rewrite_scales(analysis: RangeAnalysis, with_faint: bool) -> Iterator[Mitigation]:
     """Faint tensors are seldom a hazard, so they are rescaled only on request."""
-    rescaler = _Rescaler(scene)
+    rescaler = _Rescaler(analysis)
     hazards = []
-    for names, nodes in overflows.groups(overflows.overflowing(scene), scene):
+    for names, nodes in overflows.groups(overflows.overflowing(analysis), analysis):
         if rescaler.can_carry(names, nodes):
-            rescaler.exponents.update((name, _exponent(scene.ranges.peak(name), _HIGH)) for name in names)
+            rescaler.exponents.update((name, _exponent(analysis.ranges.peak(name), _HIGH)) for name in names)
             cure = _cure(max(rescaler.exponents[name] for name in names))
-            hazards.append(Hazard(Kind.OVERFLOW, nodes[0], overflows.why(names, scene), cure))
-    for node in overflows.long_sums(scene):
-        if (rescaler.rule(node) and scene.ranges.peak(node.inputs[0]) <= 4 * _HIGH) or node.inputs[
+            hazards.append(Hazard(HazardKind.OVERFLOW, nodes[0], overflows.why(names, analysis), cure))
+    for node in overflows.long_sums(analysis):
+        if (rescaler.rule(node) and analysis.ranges.peak(node.inputs[0]) <= 4 * _HIGH) or node.inputs[
             0
         ] in rescaler.exponents:
-            peak = overflows.inner_peak(node, scene)
+            peak = overflows.inner_peak(node, analysis)
             is_of_squares = node.op in ("ReduceL2", "LpNormalization")
             exponent = _exponent(math.sqrt(peak), math.sqrt(_HIGH)) if is_of_squares else _exponent(peak, _HIGH)
             rescaler.least_inputs[node.result] = exponent
-            hazards.append(Hazard(Kind.SUM, node, reaches("its sum reaches", peak), _cure(exponent)))
-    faint = [name for name, measured in scene.ranges.items() if 0 < measured.peak < _FAINT] if with_faint else []
-    for names, nodes in overflows.groups(faint, scene):
-        if not all(scene.facts[name].stored for name in names) and rescaler.can_carry(names, nodes):
-            rescaler.exponents.update((name, _exponent(scene.ranges.peak(name), _LOW)) for name in names)
-            smallest = min(names, key=scene.ranges.peak)
-            why = f"values here stay below {scene.ranges.peak(smallest):.3g}, and lose their digits in float16"
-            hazards.append(Hazard(Kind.UNDERFLOW, nodes[0], why, _cure(rescaler.exponents[smallest])))
+            hazards.append(Hazard(HazardKind.SUM, node, reaches("its sum reaches", peak), _cure(exponent)))
+    faint = [name for name, measured in analysis.ranges.items() if 0 < measured.peak < _FAINT] if with_faint else []
+    for names, nodes in overflows.groups(faint, analysis):
+        if not all(analysis.facts[name].stored for name in names) and rescaler.can_carry(names, nodes):
+            rescaler.exponents.update((name, _exponent(analysis.ranges.peak(name), _LOW)) for name in names)
+            smallest = min(names, key=analysis.ranges.peak)
+            why = f"values here stay below {analysis.ranges.peak(smallest):.3g}, and lose their digits in float16"
+            hazards.append(Hazard(HazardKind.UNDERFLOW, nodes[0], why, _cure(rescaler.exponents[smallest])))
     if hazards:
-        rescaler.walk(scene.model.graph, {})
-        yield Rewrite(hazards, rescaler.nodes, rescaler.constants)
+        rescaler.walk(analysis.model.graph, {})
+        yield Mitigation(hazards, rescaler.nodes, rescaler.constants)
 
 
 def _cure(exponent: int) -> str:
@@ -88,8 +88,8 @@ _Rule = Callable[[Node], tuple[Node, int]]
 
 
 class _Rescaler:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, analysis: RangeAnalysis) -> None:
+        self._analysis = analysis
         # The exponent that a tensor needs.
         self.exponents: dict[str, int] = {}
         # By a reduction's result: the exponent that its input needs.
@@ -103,10 +103,10 @@ class _Rescaler:
         self._emitted: list[Node] = []
 
     def can_carry(self, names: list[str], nodes: list[Node]) -> bool:
-        if not self._scene.ports.isdisjoint(names):
+        if not self._analysis.ports.isdisjoint(names):
             return False
         for node in nodes:
-            if node.result in self._scene.sizes:
+            if node.result in self._analysis.sizes:
                 continue
             if self.rule(node) is None:
                 return False
@@ -118,10 +118,10 @@ class _Rescaler:
         return True
 
     def rule(self, node: Node) -> _Rule | None:
-        floats = [name for name in node.inputs if self._scene.is_float(name)]
-        if node.domain or not floats or node.result in self._scene.sizes:
+        floats = [name for name in node.inputs if self._analysis.is_float(name)]
+        if node.domain or not floats or node.result in self._analysis.sizes:
             return None
-        if node.op == "Cast" and not self._scene.is_float(node.result):
+        if node.op == "Cast" and not self._analysis.is_float(node.result):
             return None
         if node.op in _LINEAR_IN_FIRST | _LINEAR_IN_ALL | {"Where"} or (node.op in ("Clip", "Pad") and node.opset > 10):
             return self._linear
@@ -135,12 +135,12 @@ class _Rescaler:
 
     def _scaled_inputs(self, node: Node) -> list[int]:
         if node.op in _LINEAR_IN_ALL | _PRODUCTS | {"Clip", "Pad", "Where"}:
-            return [index for index, name in enumerate(node.inputs) if self._scene.is_float(name)]
+            return [index for index, name in enumerate(node.inputs) if self._analysis.is_float(name)]
         return [] if node.op == "Exp" else [0]
 
     def _power_of(self, node: Node) -> float | None:
         if node.op == "Pow":
-            power = self._scene.number(node.inputs[1])
+            power = self._analysis.number(node.inputs[1])
             return power if power in (-2, -1, -0.5, 0.5, 2, 3, 4) else None
         return {"Sqrt": 0.5, "Reciprocal": -1, "ReduceSumSquare": 2}.get(node.op)
 
@@ -157,18 +157,18 @@ class _Rescaler:
 
     def _finish(self, node: Node, exponent: int) -> None:
         """Each result is also restored under its own name, for any reader that needs it so."""
-        scaled = {name: self._fresh(name) for name in node.outputs if exponent and self._scene.is_float(name)}
+        scaled = {name: self._fresh(name) for name in node.outputs if exponent and self._analysis.is_float(name)}
         self._emitted.append(replace(node, outputs=tuple(scaled.get(name, name) for name in node.outputs)))
         for name, new in scaled.items():
             self._written[name] = (new, exponent)
             self._multiply(new, exponent, name, result=name)
 
     def _fresh(self, name: str) -> str:
-        return self._scene.space.names.fresh(f"{name}/~scaled")
+        return self._analysis.space.names.fresh(f"{name}/~scaled")
 
     def _constant(self, like: str, values: object) -> str:
         name = self._fresh(like)
-        self.constants[name] = Tensor(np.asarray(values, dtypes.to_numpy(self._scene.facts[like].dtype)))
+        self.constants[name] = Tensor(np.asarray(values, dtypes.to_numpy(self._analysis.facts[like].dtype)))
         return name
 
     def _multiply(self, source: str, power: int, like: str, result: str) -> None:
@@ -177,7 +177,7 @@ class _Rescaler:
             power -= step
             product = self._fresh(like) if power else result
             factor = self._constant(like, 2.0**step)
-            self._emitted.append(Node("Mul", (source, factor), (product,), {}, self._scene.model.opset))
+            self._emitted.append(Node("Mul", (source, factor), (product,), {}, self._analysis.model.opset))
             source = product
 
     def _at(self, name: str, exponent: int) -> str:
@@ -186,7 +186,7 @@ class _Rescaler:
         if exponent in (0, has):
             return source if exponent == has else name
         if (name, exponent) not in self._versions:
-            fact = self._scene.facts[name]
+            fact = self._analysis.facts[name]
             if fact.stored and fact.tensor:
                 version = self._constant(name, fact.tensor.array * 2.0**-exponent)
             else:
@@ -206,13 +206,13 @@ class _Rescaler:
 
     def _least(self, name: str) -> int:
         """The exponent below which a result would overflow."""
-        peak = self._scene.ranges.peak(name)
+        peak = self._analysis.ranges.peak(name)
         return min(self._need(name), _exponent(peak, _HIGH)) if peak else self._need(name)
 
     def _linear(self, node: Node) -> tuple[Node, int]:
         positions = self._scaled_inputs(node)
         operands = [*(node.inputs[index] for index in positions), *node.outputs]
-        needs = [self._need(name) for name in operands if self._scene.ranges.peak(name)]
+        needs = [self._need(name) for name in operands if self._analysis.ranges.peak(name)]
         if node.result in self.least_inputs:
             needs.append(self.least_inputs[node.result])
         exponent = max(needs, default=0)
@@ -231,17 +231,17 @@ class _Rescaler:
 
     def _factor_exponent(self, name: str) -> int:
         """A tiny constant that brings a large tensor down would vanish itself."""
-        number = abs(self._scene.number(name) or 1)
+        number = abs(self._analysis.number(name) or 1)
         return _exponent(number, 1.0) if number < SMALLEST_NORMAL else self._need(name)
 
     def _adjustable(self, node: Node, exponents: Mapping[int, int], shrinks: bool) -> int:
         """The factor that has the most room. Weights stay as they are, since their small values would vanish."""
-        candidates = [index for index in (0, 1) if not self._scene.facts[node.inputs[index]].stored] or [0]
+        candidates = [index for index in (0, 1) if not self._analysis.facts[node.inputs[index]].stored] or [0]
         if node.op == "Div":
             return 0
 
         def peak(index: int) -> float:
-            return float(self._scene.ranges.peak(node.inputs[index]) * 2.0 ** -exponents[index])
+            return float(self._analysis.ranges.peak(node.inputs[index]) * 2.0 ** -exponents[index])
 
         return max(candidates, key=peak) if shrinks else min(candidates, key=peak)
 
@@ -256,7 +256,7 @@ class _Rescaler:
 
     def _normalization(self, node: Node) -> tuple[Node, int]:
         exponent = self.least_inputs.get(node.result) or self._need(node.inputs[0])
-        if epsilon := self._scene.operands(node).get("epsilon"):
+        if epsilon := self._analysis.operands(node).get("epsilon"):
             node = node.with_attrs(epsilon=float(np.float32(epsilon * 4.0**-exponent)))
         return self._with(node, {0: exponent}), 0
 

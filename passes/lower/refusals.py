@@ -1,9 +1,9 @@
 """Operators that no rule spells with others, and why. A test holds every newer operator to a rule or to this list."""
 
-from onnxfix._rules import refuse
+from onnxfix._rewrite import refuse
 
-from .contrib import MS
-from .scores import ML
+from .contrib.fused import MS
+from .ml.scores import ML
 
 refuse(
     "NonMaxSuppression NonZero",

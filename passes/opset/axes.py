@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._rules import BOOL, F32, I64, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
+from onnxfix._rewrite import BOOL, F32, I64, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
 
 from ..idioms import END, dim, from_front, scalar, take, vector
 

@@ -8,7 +8,7 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.ir import Graph
 from onnxfix._graph.shapes import listed, zero_hazards
-from onnxfix._rules import (
+from onnxfix._rewrite import (
     F16,
     F32,
     I8,

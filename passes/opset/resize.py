@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._rules import F32, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
+from onnxfix._rewrite import F32, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
 
-from ..lower.resize import exact_scales
+from ..lower.nn.resize import exact_scales
 
 _EMPTY = np.zeros(0, np.float32)
 _ASYMMETRIC: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric"}

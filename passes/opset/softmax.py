@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._rules import F32, Builder, Case, Value, downgrade, upgrade
+from onnxfix._rewrite import F32, Builder, Case, Value, downgrade, upgrade
 
 from ..idioms import move_axis, reshape_like
 

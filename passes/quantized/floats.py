@@ -7,16 +7,16 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Burden, Cost
 from onnxfix._graph.dtypes import FLOAT, Array
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._pipeline.contract import Caveats, Context, Outcome
-from onnxfix._rules import Declined, Outputs, Value, applies, require
+from onnxfix._rewrite import Declined, Outputs, Value, applies, require
 
 from ..editing import Editor, Rewritten, edit, objector, tally
 from ..idioms import take, widened
-from ..lower.contrib import padded_inputs
-from ..lower.quantization import (
+from ..lower.contrib.fused import padded_inputs
+from ..lower.quantized.quantization import (
     BYTE_SPAN,
     centred,
     dynamic_levels,
@@ -28,7 +28,7 @@ from ..lower.quantization import (
     summed_in_stretches,
     whole_product,
 )
-from .moving import interpolates, is_mover, moved, truncated
+from .moving import interpolates, is_mover, moved, whole_part
 from .packed import PACKED_WEIGHTS, broadcast_parameter
 
 NAME = "quantized-to-float"
@@ -166,7 +166,7 @@ class _Floats:
         if producer is None or not is_mover(producer.node) or x.dtype == dtypes.INT32:
             return x.cast(FLOAT)
         for name, levels in zip(producer.node.outputs, moved(g, producer.node, self.levels), strict=True):
-            self._levels[name] = truncated(levels) if interpolates(producer.node) else levels
+            self._levels[name] = whole_part(levels) if interpolates(producer.node) else levels
         return self._levels[x.name]
 
     def _centred(self, x: Value, zero_point: Value | None, axis: int, block_size: int = 0) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Node
-from onnxfix._rules import Value
+from onnxfix._rewrite import Value
 
 from ..editing import Editor
 
@@ -38,5 +38,5 @@ def moved(g: Editor, node: Node, as_floats: Callable[[Value], Value]) -> list[Va
     return g.again(node, [as_floats(x) if x and x.fact.dtype == quantized_type else x for x in inputs])
 
 
-def truncated(x: Value) -> Value:
+def whole_part(x: Value) -> Value:
     return x.cast(dtypes.INT32).cast(dtypes.FLOAT)

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
-from onnxfix._rules import Builder, Outputs, Value, require
+from onnxfix._rewrite import Builder, Outputs, Value, require
 
-from ..lower.contrib import MS, padded_inputs
+from ..lower.contrib.fused import MS, padded_inputs
 
 _BYTE = 8
 # The values of bitsandbytes' four-bit codes, by quant_type: FP4 and NF4.

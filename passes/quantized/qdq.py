@@ -9,9 +9,9 @@ from __future__ import annotations
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rules import Label
-from onnxfix._rules.driver import CONVERSION, Goal, legalize
-from onnxfix._rules.registry import rules
+from onnxfix._rewrite import Label
+from onnxfix._rewrite.driver import CONVERSION, Goal, legalize
+from onnxfix._rewrite.registry import rules
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import is_allowed
 

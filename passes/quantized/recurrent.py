@@ -9,12 +9,12 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Caveats, Context, Outcome
-from onnxfix._rules import Builder, Burden, Declined, Outputs, Value, require
+from onnxfix._rewrite import Builder, Burden, Declined, Outputs, Value, require
 
 from ..editing import Editor, edit, objector
 from ..idioms import concat, dim, filled, flip, take
-from ..lower.contrib import MS, padded_inputs
-from ..lower.quantization import BYTE_SPAN, dynamic_levels, whole_product
+from ..lower.contrib.fused import MS, padded_inputs
+from ..lower.quantized.quantization import BYTE_SPAN, dynamic_levels, whole_product
 from .floats import described
 
 _ACTIVATIONS = ["sigmoid", "tanh", "tanh"]

@@ -12,16 +12,16 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT8, UINT8, Array
+from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
-from onnxfix._graph.surroundings import Surroundings
 from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rules import Declined, Outputs, Value, applies
+from onnxfix._rewrite import Declined, Outputs, Value, applies
 from onnxfix._targets.objections import QUANTIZERS, node_objections
 
 from ..editing import Editor, edit, objector, tally
 from ..idioms import reshape
-from .moving import interpolates, is_mover, moved, truncated, writes_zeros
+from .moving import interpolates, is_mover, moved, whole_part, writes_zeros
 
 NAME = "signedness"
 _SHIFTS = {UINT8: -128, INT8: 128}
@@ -36,7 +36,7 @@ def change_signedness(model: Model, context: Context) -> Outcome | None:
     if not any(node.kind in QUANTIZERS for node in model.graph.all_nodes()):
         return None
     objects = objector(model, context)
-    edited = edit(model, context, lambda g: g.edited(_Restater(g, context, objects).rewrite))
+    edited = edit(model, context, lambda g: g.edited(_Requantizer(g, context, objects).rewrite))
     if edited is None:
         return None
     return Outcome(edited.model, f"restated {tally(edited.replaced)} in the form that the target takes")
@@ -56,7 +56,7 @@ class _Grid:
         return self.scale.name, self.zero_point.tobytes(), str(self.attrs)
 
 
-class _Restater:
+class _Requantizer:
     def __init__(self, g: Editor, context: Context, objects: Callable[[Node], bool]) -> None:
         self._g = g
         self._context = context
@@ -138,7 +138,7 @@ class _Restater:
         node = producer.node
         if interpolates(node) or (zero_point and writes_zeros(node)):
             (levels,) = moved(g, node, lambda source: self._levels(source, grid))
-            levels = truncated(levels) if interpolates(node) else levels
+            levels = whole_part(levels) if interpolates(node) else levels
             return self._quantize((levels - zero_point) * grid.scale, grid)
         results = moved(g, node, lambda source: self._moved_operand(source, grid))
         return self._quantize(results[node.outputs.index(x.name)], grid)

@@ -6,12 +6,12 @@ from onnxfix._graph.ir import Model
 
 from .declarations import repair_declarations, repair_input_sizes
 from .exporter_faults import repair_exporter_faults
-from .forms import repair_forms
 from .inlining import inlined
 from .mxnet import repair_mxnet_faults
+from .node_forms import repair_forms
 from .operand_types import repair_operand_types
-from .stamps import repair_stamps
 from .structure import repair_structure
+from .versions import repair_stamps
 
 _NODE_REPAIRS = (
     repair_input_sizes,

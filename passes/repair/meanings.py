@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from onnxfix._graph import schemas
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Node
-from onnxfix._rules.registry import rules
+from onnxfix._rewrite.registry import rules
 
 
 def fitting_opsets(node: Node) -> list[int]:

@@ -13,7 +13,7 @@ from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
 
-from .forms import in_one_opset
+from .node_forms import in_one_opset
 from .wording import ambiguous, some
 
 _COUNTING_OPS = ("CumSum", "ReduceSum", "ReduceProd", "CumProd", "MatMul")
@@ -21,7 +21,7 @@ _LOGICAL_OPS = ("And", "Or", "Xor", "Not")
 
 
 def repair_operand_types(model: Model, found: list[str]) -> Model:
-    if not facts_of(model).errors and not any(map(_leftover_casts, model.graph.graphs())):
+    if not facts_of(model).errors and not any(map(_stray_casts, model.graph.graphs())):
         return model
     fixer = _Fixer(model)
     graph = fixer.graph(model.graph)
@@ -31,7 +31,7 @@ def repair_operand_types(model: Model, found: list[str]) -> Model:
     return in_one_opset(model.with_graph(graph))
 
 
-def _leftover_casts(graph: Graph) -> set[Node]:
+def _stray_casts(graph: Graph) -> set[Node]:
     """The Casts to float32 whose results the file declares as float16 outputs."""
     halves = {port.name for port in graph.outputs if port.fact.dtype == dtypes.FLOAT16}
     casts = (node for node in graph.nodes if node.kind == "Cast" and node.result in halves)
@@ -60,12 +60,12 @@ class _Fixer:
 
     def graph(self, graph: Graph) -> Graph:
         edit = _Edit(graph, self._facts, self._names, self._opset)
-        leftover = _leftover_casts(graph)
+        stray = _stray_casts(graph)
         for node in graph.nodes:
             self._facts.add(node, edit.declared)
             if node.bodies:
                 node = node.map_bodies(self.graph)
-            elif node in leftover:
+            elif node in stray:
                 self.notes["made a Cast that a float16 conversion missed produce float16"].append(node.label)
                 node = node.with_attrs(to=dtypes.FLOAT16)
             elif node.result in self._facts.errors and schemas.is_standard(node):

@@ -1,0 +1,1 @@
+"""Probes: inputs at the edges, on which a wrong rewrite of a region shows."""

@@ -1,0 +1,200 @@
+"""Run a region's old and new nodes on one probe, and judge the difference."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxfix._check.probes.edge_values import data_inputs
+from onnxfix._check.probes.probe import Probe, ProbeKind
+from onnxfix._check.probes.quantized import QuantizedResults
+from onnxfix._check.probes.undefined import without_undefined
+from onnxfix._check.trial import Trial
+from onnxfix._evaluate.crashes import CrashLog
+from onnxfix._evaluate.evaluator import REFERENCE, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.tolerance import Difference, Tolerance, example_of, nudged, worst
+from onnxfix._graph import dtypes, op_classes
+from onnxfix._graph.caveats import Condition
+from onnxfix._inputs.capture import runnable
+
+_NOISE_MARGIN = 4
+_NUDGES = 3
+# The share of the tolerance that is allowed as an absolute error: in float32, a few roundings of a number near 1.
+_ROUNDING_FLOOR = 0.01
+_LARGEST_EPSILON = 0.01
+# Sums over an axis of this length collect so much more rounding.
+_LONG_AXIS = 500
+_LONG_AXIS_SLACK = 10
+
+
+class Agreement(enum.Enum):
+    AGREES = enum.auto()
+    DIFFERS = enum.auto()
+    # The original does not take the probe, or the rewrite states that it is not exact there.
+    LEFT_OUT = enum.auto()
+    # They differ, by no more than rounding moves the original.
+    UNSTABLE = enum.auto()
+    # They differ, at sizes that the model cannot give the region.
+    UNREACHABLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class ProbeOutcome:
+    result: Agreement
+    difference: Difference | None = None
+    reason: str = ""
+    way_out: Condition | None = None
+
+
+def _is_beyond_float32(value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype != np.float64:
+        return False
+    return bool((np.abs(value[np.isfinite(value)]) > np.finfo(np.float32).max).any())
+
+
+class NewSideInvalid(Exception):
+    """The new nodes do not load, although the old ones do."""
+
+
+class RegionComparison:
+    """The two sides of a trial, loaded. `feed` shows the types and ranks that they will be given."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        feed: Feed,
+        tolerance: Tolerance,
+        conditions: Collection[Condition],
+        crashes: CrashLog,
+        seconds: float | None,
+    ) -> None:
+        self.trial = trial
+        self.seconds = seconds
+        self.conditions = conditions
+        self._crashes = crashes
+        self._is_narrowed = dtypes.FLOAT in tolerance.through
+        types = (trial.facts[name].dtype for node in trial.region.old for name in (*node.outputs, *node.inputs[:1]))
+        self._tolerance = tolerance.after(types)
+        self._old = runnable(trial.diff.before, trial.old, feed, seconds)
+        # Inference can find a length after the rewrite that it could not before, and the probes still vary it.
+        varied = {name for name in trial.inputs if trial.facts[name].static_shape is None}
+        try:
+            self._new = runnable(trial.diff.after, trial.new, feed, seconds, varied)
+        except RunFailed as error:
+            raise NewSideInvalid(f"the new nodes do not load: {error}") from None
+        self.evaluators = frozenset({self._old.name, self._new.name})
+        self.quantized = QuantizedResults(trial, seconds)
+
+    def judge(self, probe: Probe) -> ProbeOutcome:
+        if probe.kind.is_of_sizes and not self._has_defined_sizes(probe):
+            return ProbeOutcome(Agreement.LEFT_OUT)
+        try:
+            want = self._run(self._old, probe)
+        except RunFailed as error:
+            return ProbeOutcome(Agreement.LEFT_OUT, reason=str(error))
+        if not probe.meets(self.conditions, want) or self._is_taken_by_accident(probe, want):
+            return ProbeOutcome(Agreement.LEFT_OUT)
+        if self._is_narrowed and probe.kind is not ProbeKind.REAL and any(map(_is_beyond_float32, want)):
+            return ProbeOutcome(Agreement.LEFT_OUT)
+        try:
+            got = self._run(self._new, probe)
+        except RunFailed as error:
+            return ProbeOutcome(Agreement.DIFFERS, reason=f"the new nodes fail to run: {error}")
+        tolerance = self._tolerance_for(probe)
+        differences = list(map(tolerance.compare, want, got))
+        if any(difference.exceeded for difference in differences):
+            got = self.quantized.within_one_step(probe.feed, want, got)
+            got = [without_undefined(self.trial, probe.kind, a, b) for a, b in zip(want, got, strict=True)]
+            differences = list(map(tolerance.compare, want, got))
+        difference = worst(differences)
+        if not difference.exceeded:
+            return ProbeOutcome(Agreement.AGREES, difference)
+        if self._may_be_rounding(probe.kind) and self._is_rounding(probe, want, differences):
+            return ProbeOutcome(Agreement.UNSTABLE)
+        index = next(index for index, each in enumerate(differences) if each.exceeded)
+        example = "" if probe.kind is ProbeKind.REAL else example_of(want[index], got[index])
+        return ProbeOutcome(Agreement.DIFFERS, difference, f"{difference}{example}")
+
+    def _has_defined_sizes(self, probe: Probe) -> bool:
+        nodes = self.trial.old_nodes
+        if probe.kind is ProbeKind.EMPTY and any(
+            op_classes.is_undefined_if_empty(node, self.trial.facts) for node in nodes
+        ):
+            return False
+        shapes = {name: getattr(value, "shape", None) for name, value in probe.feed.items()}
+        return all(op_classes.takes_shapes(node, [shapes.get(name) for name in node.inputs]) for node in nodes)
+
+    def _is_taken_by_accident(self, probe: Probe, want: list[Any]) -> bool:
+        """The reference evaluator tests no sizes: where onnxruntime would refuse them, it returns nothing."""
+        if self._old.name != REFERENCE or not probe.kind.is_of_sizes:
+            return False
+        return probe.kind is ProbeKind.EMPTY or any(np.size(value) == 0 for value in want)
+
+    def _run(self, side: Evaluator, probe: Probe) -> list[Any]:
+        risk: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if probe.kind is not ProbeKind.REAL:
+            graph = self.trial.old if side is self._old else self.trial.new
+            shapes = [getattr(probe.feed[name], "shape", None) for name in graph.free_names]
+            risk = self._crashes.risking(f"{side is self._old} {graph.output_names} {probe.kind} {shapes}")
+        with risk:
+            return side.run(probe.feed)
+
+    def _tolerance_for(self, probe: Probe) -> Tolerance:
+        """Where the right result is 0, rounding is no small share of it, so an absolute error is allowed too."""
+        kind = probe.kind
+        if kind in (ProbeKind.REAL, ProbeKind.NOISE) or (kind is ProbeKind.TINY and not self._is_absolutely_precise):
+            return self._tolerance
+        tolerance = replace(self._tolerance, floor=_ROUNDING_FLOOR)
+        data = [probe.feed[name] for name in data_inputs(self.trial.domains)]
+        if kind is ProbeKind.SIZES and any(size > _LONG_AXIS for value in data for size in value.shape):
+            return replace(tolerance, slack=_LONG_AXIS_SLACK)
+        if kind is ProbeKind.LARGE and len(data) > 1 and self._is_absolutely_precise and self._is_elementwise:
+            # One input may multiply the absolute error that another one's gate has.
+            largest = max(float(np.abs(value).max(initial=1)) for value in data)
+            return replace(tolerance, floor=_ROUNDING_FLOOR * largest)
+        return tolerance
+
+    @property
+    def _is_elementwise(self) -> bool:
+        return all(node.op in op_classes.ELEMENTWISE for node in self.trial.new.all_nodes())
+
+    @functools.cached_property
+    def _is_absolutely_precise(self) -> bool:
+        """Whether tiny inputs pass through numbers near 1, and lose their last digits there."""
+        if any(node.op in op_classes.PRECISE_NEAR_ZERO for node in self.trial.old_nodes):
+            return False
+        sums = [node for node in self.trial.old_nodes if node.op in ("Add", "Sub")]
+        terms = [self.trial.facts[name].tensor for node in sums for name in node.inputs]
+        if any(term and term.size == 1 and abs(term.array.item()) > _LARGEST_EPSILON for term in terms):
+            return True
+        return not self.trial.ops.isdisjoint(op_classes.ABSOLUTELY_PRECISE)
+
+    def _may_be_rounding(self, kind: ProbeKind) -> bool:
+        if kind is ProbeKind.REAL:
+            return not self._tolerance.is_explicit
+        # Moving a tie by its last digit would excuse whatever a step function makes of it.
+        return not (kind.is_exact and any(map(op_classes.is_step, self.trial.old_nodes)))
+
+    def _is_rounding(self, probe: Probe, want: list[Any], differences: list[Difference]) -> bool:
+        """Whether moving the inputs by one unit in the last place moves the old results about as far."""
+        rng = np.random.default_rng(1)
+        tolerance = self._tolerance_for(probe)
+        data = data_inputs(self.trial.domains)
+        wobble = [0.0] * len(want)
+        for _ in range(_NUDGES):
+            feed = {name: nudged(value, rng) if name in data else value for name, value in probe.feed.items()}
+            try:
+                moved = self._run(self._old, Probe(probe.kind, feed))
+            except RunFailed:
+                return False
+            wobble = [max(size, tolerance.compare(a, b).error) for size, a, b in zip(wobble, want, moved, strict=True)]
+        return all(
+            not difference.exceeded or difference.error <= _NOISE_MARGIN * size
+            for difference, size in zip(differences, wobble, strict=True)
+        )

@@ -1,0 +1,190 @@
+"""Find a form of a culprit that the runtime gets right. All runs here are of the culprit's own small model.
+
+The driver is told only that the exact forms seen to fail are illegal, so it offers the smallest change first. Each
+offer that fails is one more such form. What the forms have in common, and the cure lacks, becomes the restriction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxfix._diagnosis.bisect import Bisector, Culprit
+from onnxfix._diagnosis.generalizing import Description
+from onnxfix._diagnosis.learned import LearnedTarget, NodeFault
+from onnxfix._diagnosis.observed import ObservedNode, Trait
+from onnxfix._diagnosis.submodels import Submodel
+from onnxfix._graph import schemas
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.inference import facts_of
+from onnxfix._graph.ir import Model, Port
+from onnxfix._graph.tensor import Tensor
+from onnxfix._rewrite.driver import CONVERSION, Goal, legalize
+from onnxfix._rewrite.registry import Stage, rules
+from onnxfix._runtimes.judging import Judgement
+from onnxfix._runtimes.smoke_models import with_listed_weights
+from onnxfix._targets.objections import Problem
+from onnxfix._targets.target import Target
+
+DryRepair = Callable[[Model, Target], tuple[Model, list[Problem]]]
+
+_OFFERS = 24
+# A cure may run into a fault of another operator, whose cure may do so again.
+_DEPTH = 4
+_CONDITION_LENGTH = 1900
+
+
+class Curer:
+    def __init__(self, bisector: Bisector, learned: LearnedTarget, dry_repair: DryRepair) -> None:
+        self._bisector = bisector
+        self._learned = learned
+        self._dry_repair = dry_repair
+
+    def study(self, culprit: Culprit, also_failing: Sequence[ObservedNode] = (), depth: int = 0) -> NodeFault:
+        """Look for a cure, and add the fault to what is learned whether or not there is one."""
+        fault = NodeFault(culprit.judgement, [culprit.observed, *also_failing])
+        for more in self._stages(fault, culprit.part.model):
+            if self._find_cure(fault, culprit.part, more, depth):
+                break
+        # Where another spelling works, what the two have in common is not at fault.
+        spellings = {rule.name for rule in rules().lowerings if rule.stage in (Stage.SPELLING, Stage.BARRIER)}
+        is_respelled = fault.cure and all(name in spellings or name.startswith(CONVERSION) for name in fault.cure)
+        if not is_respelled and not culprit.observed.fed_by:
+            striking = [trait for trait in culprit.observed.form if trait.is_striking]
+            fault.suspected = [trait for trait in striking if all(each.has(trait) for each in fault.failing)]
+            self._test_suspicions(fault, culprit)
+        self._learned.faults.append(fault)
+        return fault
+
+    def _stages(self, fault: NodeFault, model: Model) -> Iterator[Callable[[], dict[str, Any]]]:
+        """For each stage, the settings that rule out what has failed so far."""
+
+        def rows(traits_of: Callable[[ObservedNode], Sequence[Trait]]) -> list[dict[str, Any]]:
+            return [Description(fault.kind, tuple(traits_of(each))).as_row(fault.symptom) for each in fault.failing]
+
+        yield lambda: {"restrictions": rows(_exact_form)}
+        # Nothing helps in this opset, so try each other version of the operator, the nearest first.
+        if model.graph.nodes and "." not in fault.kind and not fault.failing[0].fed_by:
+            opsets = _other_versions(fault.kind, model.opset, self._learned.target())
+            if opsets:
+                yield lambda: {"restrictions": rows(lambda each: [each.version]), "other_opsets": opsets}
+
+    def _find_cure(self, fault: NodeFault, part: Submodel, more: Callable[[], dict[str, Any]], depth: int) -> bool:
+        right = self._bisector.judge.with_right_outputs(part.model, part.feeds)
+        for _ in range(_OFFERS if right else 0):
+            assert right
+            target = self._learned.target(more())
+            offer, blockers = self._dry_repair(part.model, target)
+            rewrites = legalize(part.model, Goal(offer.opset, target, skipped=self._bisector.judge.skipped)).rewrites
+            # The part's own inputs and outputs may not suit the target, which is no matter here.
+            if any(blocker.tensor for blocker in blockers) or not (rewrites or offer.opset != part.model.opset):
+                return False
+            judgement = self._bisector.judge.judge(replace(right, model=offer))
+            if judgement.symptom is None:
+                self._bisector.note_passing(offer)
+                fault.cure = list(dict.fromkeys(patch.rule for _, patch in rewrites if patch.rule != CONVERSION))
+                if offer.opset != part.model.opset:
+                    fault.cure.append(f"{CONVERSION} {offer.opset}")
+                    self._learned.add_settings({"other_opsets": [offer.opset]})
+                return True
+            if not self._learn_from(Submodel(offer, part.feeds), judgement, fault, depth):
+                return False
+        return False
+
+    def _learn_from(self, offer: Submodel, judgement: Judgement, fault: NodeFault, depth: int) -> bool:
+        """Whether the failure of an offer taught anything."""
+        if ceiling := self._bisector.prober.fault_of_versions(offer.model):
+            self._learned.add_settings(ceiling.settings)
+            return True
+        culprit = self._same_operator(offer, judgement, fault) or self._bisector.locate(offer, judgement)
+        if culprit is None:
+            return False
+        if culprit.observed.node.kind == fault.kind:
+            is_new = all(_exact_form(each) != _exact_form(culprit.observed) for each in fault.failing)
+            is_new = is_new or all(each.version != culprit.observed.version for each in fault.failing)
+            fault.failing.append(culprit.observed)
+            return is_new
+        if depth == _DEPTH or self._learned.is_known()(culprit.observed):
+            return False
+        self.study(culprit, as_in(offer.model, culprit), depth + 1)
+        return True
+
+    def _same_operator(self, offer: Submodel, judgement: Judgement, fault: NodeFault) -> Culprit | None:
+        """Most often, the operator that was at fault still is."""
+        nodes = offer.model.graph.nodes
+        same = [node for node in nodes if node.kind == fault.kind and not node.bodies]
+        if fault.failing[0].fed_by or len(same) != 1:
+            return None
+        if len(nodes) == 1:
+            return Culprit(same, offer, judgement)
+        part = self._bisector.faulty(offer).part(same)
+        alone = self._bisector.attempt(part)
+        return Culprit(same, part, alone) if part and alone else None
+
+    def _test_suspicions(self, fault: NodeFault, culprit: Culprit) -> None:
+        """Try the node without its striking traits: first without all, then without each."""
+        testable = [trait for trait in fault.suspected if trait.operand or trait.key == "dynamic"]
+        if len(culprit.part.model.graph.nodes) > 1 or culprit.part.model.graph.nodes[0].bodies:
+            return
+        groups = [testable] if testable else []
+        if len(testable) > 1:
+            groups += [[trait] for trait in testable]
+        for group in groups:
+            part = _without(group, culprit)
+            if self._bisector.attempt(part):
+                fault.failing.append(ObservedNode(part.model, part.model.graph.nodes[0]))
+                if group is testable:
+                    return
+
+
+def as_in(model: Model, culprit: Culprit) -> list[ObservedNode]:
+    """The culprit's last node as it stands in the model that it was cut from, where a restriction must fit it too."""
+    result = culprit.observed.node.result
+    nodes = [node for node in model.graph.all_nodes() if node.result == result]
+    return [ObservedNode(model, node, culprit.observed.fed_by) for node in nodes]
+
+
+def _exact_form(observed: ObservedNode) -> list[Trait]:
+    if observed.fed_by:
+        return [trait for trait in observed.form if trait.key == "fed_by"]
+    traits = []
+    length = 0
+    for trait in observed.form:
+        length += len(f" and {trait.value}")
+        if length < _CONDITION_LENGTH:
+            traits.append(trait)
+    return traits
+
+
+def _other_versions(op: str, opset: int, target: Target) -> list[int]:
+    """For each other version of the operator, the opset nearest to this one that has it."""
+    possible = range(max(target.min_opset, schemas.OLDEST_OPSET), target.max_opset + 1)
+    nearest: dict[object, int] = {}
+    for other in sorted(possible, key=lambda other: abs(other - opset)):
+        nearest.setdefault(schemas.find(op, other), other)
+    return [other for schema, other in nearest.items() if schema and schema is not schemas.find(op, opset)]
+
+
+def _without(traits: Sequence[Trait], culprit: Culprit) -> Submodel:
+    """The culprit's one node without these attributes, with these inputs constant, or with static sizes."""
+    model = culprit.part.model
+    node = model.graph.nodes[0]
+    feed = culprit.part.feeds[0]
+    operands = [trait.operand for trait in traits if trait.operand]
+    fixed = {name for operand in operands if (name := culprit.observed.tensor_name(operand)) in feed}
+    inputs = [port for port in model.graph.inputs if port.name not in fixed]
+    if any(trait.key == "dynamic" for trait in traits):
+        inputs = [Port(port.name, Fact(port.fact.dtype, np.shape(feed[port.name]))) for port in inputs]
+    graph = replace(
+        model.graph,
+        nodes=(node.with_attrs(**dict.fromkeys(operands)),),
+        inputs=tuple(inputs),
+        constants={**model.graph.constants, **{name: Tensor(feed[name]) for name in fixed}},
+    )
+    facts = facts_of(model.with_graph(graph))
+    graph = replace(graph, outputs=tuple(Port(name, facts[name].declaration()) for name in graph.output_names))
+    model = model.with_graph(graph)
+    return Submodel(with_listed_weights(model) if model.listed_weights or model.ir_version < 4 else model, [feed])

@@ -1,0 +1,80 @@
+"""What a runtime has shown so far, as the settings and restrictions of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnxfix._diagnosis.generalizing import Description, describe
+from onnxfix._diagnosis.observed import ObservedNode, Row, Trait
+from onnxfix._graph import dtypes
+from onnxfix._runtimes.judging import Judgement
+from onnxfix._runtimes.runtime import Symptom
+from onnxfix._support.errors import brief
+from onnxfix._targets.settings import applied
+from onnxfix._targets.target import Target
+
+
+@dataclass
+class NodeFault:
+    """One fault of one operator, with every spelling in which it was seen."""
+
+    judgement: Judgement
+    failing: list[ObservedNode]
+    # The traits that are kept in its restriction without evidence.
+    suspected: list[Trait] = field(default_factory=list)
+    # The rules, or the conversion, after which the runtime got it right.
+    cure: list[str] = field(default_factory=list)
+    # The nodes at fault, as the user knows them. Empty for a fault that only a rewrite ran into.
+    labels: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        return self.failing[0].node.kind
+
+    @property
+    def symptom(self) -> Symptom:
+        return self.judgement.symptom or Symptom.REFUSED
+
+
+class LearnedTarget:
+    def __init__(self, base: Target, runtime_title: str, passing: Mapping[str, Sequence[ObservedNode]]) -> None:
+        self._base = replace(base, title=runtime_title) if base.is_specification else base
+        self._runtime_title = runtime_title
+        self._passing = passing
+        self.settings: dict[str, Any] = {}
+        self.faults: list[NodeFault] = []
+
+    def add_settings(self, settings: Mapping[str, Any]) -> None:
+        """A list joins the one that the target has."""
+        target = applied(self._base, self.settings)
+        for key, value in settings.items():
+            if key.endswith("_types"):
+                value = sorted({*value, *map(dtypes.name, getattr(target, key))})
+            elif isinstance(value, list):
+                value = list(dict.fromkeys([*getattr(target, key), *value]))
+            self.settings[key] = value
+        if self.settings.get("max_opset", target.max_opset) < target.min_opset:
+            self.settings["min_opset"] = self.settings["max_opset"]
+
+    def descriptions(self, fault: NodeFault) -> list[Description]:
+        return describe(fault.failing, self._passing.get(fault.kind, ()), fault.suspected)
+
+    def is_known(self) -> Callable[[ObservedNode], bool]:
+        """A test of whether one of the faults found covers a node."""
+        known = [description for fault in self.faults for description in self.descriptions(fault)]
+        return lambda observed: any(description.fits(observed) for description in known)
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for fault in self.faults:
+            said = f", which said: {brief(fault.judgement.said, 200)}" if fault.symptom is not Symptom.WRONG else ""
+            for description in self.descriptions(fault):
+                evidence = f"measured in {self._runtime_title}{said}"
+                rows.append({**description.as_row(fault.symptom), "evidence": evidence})
+        return rows
+
+    def target(self, more: Mapping[str, Any] | None = None) -> Target:
+        """The target with all that is known, and these settings on top."""
+        return applied(applied(self._base, {**self.settings, "restrictions": self.rows()}), more or {})

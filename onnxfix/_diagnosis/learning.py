@@ -1,0 +1,123 @@
+"""From a model that a runtime gets wrong to what is wrong with it, in a target's terms."""
+
+from __future__ import annotations
+
+from onnxfix._diagnosis.bisect import Bisector, Culprit
+from onnxfix._diagnosis.curing import Curer, DryRepair, as_in
+from onnxfix._diagnosis.file_faults import FileFault, FileProber
+from onnxfix._diagnosis.learned import LearnedTarget
+from onnxfix._diagnosis.observed import ObservedNode
+from onnxfix._diagnosis.submodels import Submodel
+from onnxfix._graph.index import Surroundings
+from onnxfix._graph.inference import facts_of
+from onnxfix._runtimes.candidate import Candidate
+from onnxfix._runtimes.judging import Judge, Judgement
+from onnxfix._targets.target import Target
+
+# After this many forms of an operator in a row have failed, the others are not tried.
+_HOPELESS_FORMS = 4
+
+
+def failing_part(judge: Judge, candidate: Candidate) -> Submodel:
+    """The model with one example on which it fails, or with all where only their range does."""
+    feeds = [example.feed for example in candidate.examples]
+    for example in candidate.examples if len(feeds) > 1 else ():
+        if judge.judge(Candidate(candidate.model, [example], candidate.tolerance)).symptom:
+            return Submodel(candidate.model, [example.feed])
+    return Submodel(candidate.model, feeds)
+
+
+class Learner:
+    def __init__(self, judge: Judge, target: Target, dry_repair: DryRepair) -> None:
+        self._judge = judge
+        self.prober = FileProber(judge)
+        self._bisector = Bisector(judge, self.prober)
+        self.learned = LearnedTarget(target, judge.runtime.title, self._bisector.passing)
+        self._curer = Curer(self._bisector, self.learned, dry_repair)
+        self.file_faults: list[FileFault] = []
+        # The nodes that were last found at fault.
+        self.culprit: Culprit | None = None
+        self._whole: Submodel | None = None
+
+    def learn(self, candidate: Candidate, judgement: Judgement) -> bool:
+        """Find one fault, or all those of the file. Returns whether anything is new."""
+        self._judge.activity = "finding the fault"
+        self._whole = self.culprit = None
+        model = candidate.model
+        if ceiling := self.prober.fault_of_versions(model):
+            return self._add(ceiling)
+        if self.prober.gets_everything_wrong(model):
+            return False
+        if [fault for fault in self.prober.faults_of_interface(model) if self._add(fault)]:
+            return True
+        whole = self._whole = failing_part(self._judge, candidate)
+        self.culprit = self._bisector.locate(whole, judgement)
+        if self.culprit is None:
+            hints = self.prober.fault_of_hints(whole, judgement)
+            return hints is not None and self._add(hints)
+        return self._study(self.culprit, whole)
+
+    def _add(self, fault: FileFault) -> bool:
+        if any(known.what == fault.what for known in self.file_faults):
+            return False
+        self.file_faults.append(fault)
+        self.learned.add_settings(fault.settings)
+        return True
+
+    def _study(self, culprit: Culprit, whole: Submodel) -> bool:
+        facts = facts_of(culprit.part.model)
+        node = culprit.observed.node
+        for dtype in dict.fromkeys(facts[name].dtype for name in (*node.inputs, *node.outputs)):
+            if (missing := self.prober.fault_of_type(dtype)) and self._add(missing):
+                return True
+        in_whole = as_in(whole.model, culprit)
+        if in_whole and self.learned.is_known()(in_whole[0]):
+            return False
+        self._judge.activity = f"looking for another form of {node.op}"
+        fault = self._curer.study(culprit, in_whole)
+        descriptions = self.learned.descriptions(fault)
+        alike = [each.node for each in _observed_nodes(whole) if any(one.fits(each) for one in descriptions)]
+        fault.labels = list(dict.fromkeys(each.label for each in (*culprit.nodes, *alike)))
+        return True
+
+    def learn_the_rest(self) -> bool:
+        """For a model that will be refused: clear the nodes that are blamed wrongly, and find the other faults.
+
+        Returns whether the learned restrictions changed.
+        """
+        if self._whole is None:
+            return False
+        before = self.learned.rows()
+        self._clear_the_innocent(self._whole)
+        if self.learned.rows() != before:
+            return True
+        while True:
+            self._judge.activity = "finding the other faults"
+            culprit = self._bisector.locate(self._whole, None, self.learned.is_known())
+            if culprit is None or not self._study(culprit, self._whole):
+                return self.learned.rows() != before
+
+    def _clear_the_innocent(self, whole: Submodel) -> None:
+        """A restriction is wider than what was seen to fail, so try the other forms that it covers."""
+        self._judge.activity = "trying similar nodes"
+        faulty = self._bisector.faulty(whole)
+        for fault in self.learned.faults:
+            failures = 0
+            for observed in _observed_nodes(whole):
+                descriptions = self.learned.descriptions(fault) if observed.node.kind == fault.kind else ()
+                if failures == _HOPELESS_FORMS or not any(each.fits(observed) for each in descriptions):
+                    continue
+                is_seen = any(observed.has_all(each.traits) for each in fault.failing)
+                if is_seen or fault.failing[0].fed_by or observed.node not in faulty.graph.nodes:
+                    continue
+                if self._bisector.attempt(faulty.part(faulty.with_context([observed.node], 0))):
+                    fault.failing.append(observed)
+                    failures += 1
+                else:
+                    failures = 0
+                    fault.labels = [label for label in fault.labels if label != observed.node.label]
+
+
+def _observed_nodes(whole: Submodel) -> list[ObservedNode]:
+    around = Surroundings(whole.model.graph)
+    return [ObservedNode(whole.model, node, around=around) for node in whole.model.graph.all_nodes()]

@@ -1,0 +1,1 @@
+"""Running a model, and comparing its outputs with the right ones."""

@@ -1,0 +1,156 @@
+"""The legalization driver: walk a model from front to back, and replace each node that the goal objects to."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from onnxfix._graph import schemas
+from onnxfix._graph.edits import Namer, prune_orphans, rename_node
+from onnxfix._graph.index import Surroundings
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._rewrite import trace
+from onnxfix._rewrite.binding import RuleCrashed
+from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.declining import Declined
+from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
+from onnxfix._rewrite.search import Search
+from onnxfix._support.bugs import InternalError
+from onnxfix._support.errors import InputError, brief
+from onnxfix._targets import catalogue
+from onnxfix._targets.objections import Problem, is_allowed, missing_kernels
+
+__all__ = ["CONVERSION", "Goal", "Legalized", "Patch", "legalize"]
+
+
+@dataclass
+class Legalized:
+    model: Model
+    blockers: list[Problem]
+    rewrites: list[tuple[Node, Patch]]
+    # False if some node is still in another opset, so that the model cannot be written.
+    uniform: bool
+
+
+def legalize(model: Model, goal: Goal) -> Legalized:
+    trace.say(0, "legalizing for %s at opset %d", goal.target.title, goal.opset)
+    driver = _Driver(model, goal)
+    graph = prune_orphans(driver.walk(model.graph), model.graph)
+    alive = {node.result: node for node in graph.all_nodes()}
+    blockers = [problem for problem in driver.blockers if problem.tensor in alive]
+    uniform = all(node.opset == goal.opset for node in alive.values() if schemas.is_standard(node))
+    return Legalized(replace(model, graph=graph, opset=goal.opset), blockers, driver.rewrites, uniform)
+
+
+class _Driver:
+    def __init__(self, model: Model, goal: Goal) -> None:
+        self._goal = goal
+        self._facts = Facts(facts_of(model))
+        self._invalid = facts_of(model).errors
+        self._around = Surroundings(model.graph)
+        self._space = Workspace(self._facts, Namer.for_tensors(model.graph), bounds=goal.bounds)
+        self._space.producers.update((name, node) for node in model.graph.all_nodes() for name in node.outputs)
+        self._node_names = Namer(node.name for node in model.graph.all_nodes())
+        self._checker = catalogue.kernels_of("onnxruntime")
+        self._has_lowered_custom_op = False
+        self.blockers: list[Problem] = []
+        self.rewrites: list[tuple[Node, Patch]] = []
+
+    def walk(self, graph: Graph) -> Graph:
+        """Legalize a graph of the model, leaving each node that cannot be helped where it is."""
+        whole = Patch()
+        stored: dict[Hashable, str] = {}
+        for node in graph.nodes:
+            if self._has_lowered_custom_op:
+                self._infer_again(node)
+            patch = self._patch_for(node)
+            if patch.rule:
+                _share_constants(node, patch, stored)
+                self._name_nodes(node, patch)
+                self._around.settle(patch.nodes)
+                self.rewrites.append((node, patch))
+                self._has_lowered_custom_op |= not schemas.is_standard(node)
+            whole.nodes += [self._with_legal_bodies(new, node) for new in patch.nodes]
+            whole.constants.update(patch.constants)
+        return graph.with_nodes(whole.nodes, whole.constants)
+
+    def _infer_again(self, node: Node) -> None:
+        """Behind a custom operator nothing could be inferred; once that is lowered, it can."""
+        before = {name: self._facts[name] for name in node.outputs if name}
+        if all(fact.static_shape is not None for fact in before.values()):
+            return
+        self._facts.add(node)
+        for name, fact in before.items():
+            if self._facts[name].shape is None and fact.dtype:
+                self._facts[name] = fact
+
+    def _with_legal_bodies(self, new: Node, old: Node) -> Node:
+        own = list(old.bodies.values())
+        if not own:
+            return new
+        return new.map_bodies(lambda body: self.walk(body) if body in own else body)
+
+    def _patch_for(self, node: Node) -> Patch:
+        try:
+            return self._search(node)
+        except Declined as declined:
+            trace.say(0, "%s %r stays as a blocker", node.kind, node.name or node.result)
+            why = "; ".join([declined.reason, *dict.fromkeys(declined.details)])
+            self.blockers.append(Problem.at(node, why, declined.advice))
+            return Patch([node])
+        except RuleCrashed as crash:
+            raise self._error_for(node, crash) from crash.__cause__
+
+    def _search(self, node: Node) -> Patch:
+        """What onnxruntime could run before should stay so, whatever the target: that is how it gets checked.
+
+        So the first search also needs onnxruntime's kernels. Only if that fails does the target alone count.
+        """
+        if is_allowed(node, self._goal.allowed_ops) and not schemas.is_standard(node):
+            return Patch([node if node.domain else replace(node, opset=self._goal.opset)])
+        is_runnable = not any(missing_kernels(self._checker, node, self._facts))
+        search = Search(self._goal, self._space, self._around, node, self._checker if is_runnable else None)
+        if self._goal.preferred and (patch := search.by_preferred_rule()):
+            return patch
+        try:
+            return search.run()
+        except Declined:
+            if not (search.checker and search.is_hindered):
+                raise
+        trace.say(0, "again, even if that loses precision or %s cannot run the result", self._checker.title)
+        return replace(search, checker=None).run()
+
+    def _error_for(self, node: Node, crash: RuleCrashed) -> Exception:
+        place = f"{node.kind} {node.label!r}"
+        if fault := self._invalid.get(node.result):
+            return InputError(f"{place} is invalid: {fault.rstrip('.')}. Correct this where the model is made.")
+        cause = f"{type(crash.__cause__).__name__}: {brief(crash.__cause__, 200)}"
+        if crash.rule.name == CONVERSION:
+            culprit = f"the opset step {crash.rule.function.__name__}"
+            way_out = ""
+        else:
+            culprit = f"the rule {crash.rule.name}"
+            way_out = f" To go on without that rule, pass --skip {crash.rule.name}."
+        return InternalError(
+            f"Internal error: {culprit} failed on {place} ({cause}). This is a bug in onnxfix.{way_out}"
+        )
+
+    def _name_nodes(self, old: Node, patch: Patch) -> None:
+        """The last node with the old operator, or else the last of all, inherits the name and the notes."""
+        candidates = [node for node in patch.nodes if node.op == old.op] or patch.nodes
+        for index, node in enumerate(patch.nodes):
+            if node is candidates[-1]:
+                patch.nodes[index] = replace(node, name=old.name, notes=old.notes)
+            elif old.name:
+                patch.nodes[index] = replace(node, name=self._node_names.fresh(f"{old.name}/{node.op}"))
+
+
+def _share_constants(old: Node, patch: Patch, stored: dict[Hashable, str]) -> None:
+    """Store equal constants once in a graph. `stored` has the name of each value so far."""
+    repeated = {}
+    for name, tensor in patch.constants.items():
+        if name not in old.outputs and stored.setdefault(tensor.key, name) != name:
+            repeated[name] = stored[tensor.key]
+    patch.constants = {name: tensor for name, tensor in patch.constants.items() if name not in repeated}
+    patch.nodes = [rename_node(node, repeated) for node in patch.nodes]

@@ -1,0 +1,1 @@
+"""The named predicates that a restriction can use as its `form`."""

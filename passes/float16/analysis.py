@@ -1,0 +1,132 @@
+"""A model with its measured ranges, as the float16 rewrites see it, and the rewrites that they propose."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from onnxfix._evaluate.float16.operands import SINGLE_OR_HALF, size_arithmetic
+from onnxfix._evaluate.float16.ranges import LARGEST, Ranges
+from onnxfix._graph.edits import Namer, map_graphs, prune, read_names, rename_node
+from onnxfix._graph.index import Surroundings
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.operands import Operands
+from onnxfix._graph.tensor import Tensor
+from onnxfix._rewrite import Builder, Value
+from onnxfix._rewrite.builder import Workspace
+
+from .hazards import Hazard
+
+# Operators that only move the elements of their first input.
+MOVERS = frozenset(
+    {
+        *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
+        *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"),
+    }
+)
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+
+
+@dataclass(eq=False)
+class Mitigation:
+    hazards: list[Hazard]
+    # By a node's first output: the nodes that take its place, in any opset.
+    nodes: dict[str, list[Node]] = field(default_factory=dict)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    # The tensors that keep their names and take other values.
+    changed: set[str] = field(default_factory=set)
+    # The tensors that must keep their values, besides the results of the nodes that were replaced.
+    results: set[str] = field(default_factory=set)
+
+    @staticmethod
+    def of(hazard: Hazard, g: Builder, result: Value) -> Mitigation:
+        """The builder's nodes in place of its node."""
+        names = {result.name: g.node.result}
+        return Mitigation([hazard], {g.node.result: [rename_node(node, names) for node in g.nodes]}, g.constants)
+
+
+class RangeAnalysis:
+    def __init__(self, model: Model, ranges: Ranges, margin: float) -> None:
+        """`margin` is how many times larger than measured a square or an exponential is taken to become."""
+        self.model = model
+        self.ranges = ranges
+        self.facts = facts_of(model)
+        self._margin = margin
+        self._around = Surroundings(model.graph)
+        self.space = Workspace(Facts(self.facts), Namer.for_tensors(model.graph))
+        # The inputs and outputs of the model and of its subgraphs.
+        self.ports = {name for graph in model.graph.graphs() for name in (*graph.input_names, *graph.output_names)}
+
+    @functools.cached_property
+    def sizes(self) -> set[str]:
+        return size_arithmetic(self.model)
+
+    def nodes(self, *ops: str) -> Iterator[Node]:
+        """The nodes of these kinds that compute floats."""
+        return (node for node in self.model.graph.all_nodes() if node.kind in ops and self.is_float(node.result))
+
+    def is_float(self, name: str) -> bool:
+        return self.facts[name].dtype in SINGLE_OR_HALF
+
+    def operands(self, node: Node) -> Operands:
+        return Operands(node, self.facts)
+
+    def builder(self, node: Node) -> Builder:
+        return Builder(self.space, node)
+
+    def producer(self, name: str, *ops: str) -> Node | None:
+        """With `ops`, only a node of those kinds."""
+        node = self._around.producer(name)
+        return node if node and (not ops or node.kind in ops) else None
+
+    def readers(self, name: str) -> list[Node]:
+        return self._around.readers(name)
+
+    def sole_reader(self, name: str) -> Node | None:
+        readers = [node for node in self.readers(name) if node.op != "Shape"]
+        return readers[0] if len(readers) == 1 and name not in self.ports else None
+
+    def number(self, name: str) -> float | None:
+        """The value of a constant with one element."""
+        tensor = self.facts[name].tensor
+        return float(tensor.array.item()) if tensor and tensor.size == 1 else None
+
+    def guard(self, node: Node) -> tuple[str, float] | None:
+        """The tensor and the epsilon, for a node that adds a positive number to a tensor or makes that its least."""
+        if node.kind == "Clip":
+            operands = self.operands(node)
+            least = operands.get("min")
+            is_open = not operands.is_unknown("max") and operands.get("max", LARGEST) >= LARGEST
+            return (node.inputs[0], least) if is_open and isinstance(least, float) and least > 0 else None
+        if node.kind in ("Add", "Max") and len(node.inputs) == 2:
+            for tensor, constant in (node.inputs, node.inputs[::-1]):
+                if (epsilon := self.number(constant) or 0) > 0:
+                    return tensor, epsilon
+        return None
+
+    def may_overflow(self, peak: float) -> bool:
+        return peak * self._margin > LARGEST
+
+
+def with_rewrites(model: Model, rewrites: Iterable[Mitigation]) -> Model:
+    replacements: dict[str, list[Node]] = {}
+    constants: dict[str, Tensor] = {}
+    for rewrite in rewrites:
+        replacements |= rewrite.nodes
+        constants |= rewrite.constants
+
+    def rewritten(graph: Graph) -> Graph:
+        return graph.with_nodes([new for node in graph.nodes for new in _replacement(node, replacements)])
+
+    graph = map_graphs(model.graph, rewritten)
+    unread = {name for inner in model.graph.graphs() for name in inner.own_names} - read_names(model.graph)
+    return model.with_graph(prune(graph.with_nodes(list(graph.nodes), constants), unread))
+
+
+def _replacement(node: Node, replacements: Mapping[str, list[Node]]) -> list[Node]:
+    nodes = replacements.get(node.result, [node])
+    if any(new.name == node.name for new in nodes):
+        return nodes
+    return [*nodes[:-1], replace(nodes[-1], name=node.name)]

@@ -1,0 +1,1 @@
+"""Passes about a model's inputs, outputs and file, and not about what its nodes compute."""

@@ -1,0 +1,1 @@
+"""Rules for arithmetic, logic, products and reductions."""

@@ -1,0 +1,1 @@
+"""Rules for operators on quantized tensors."""

@@ -1,0 +1,1 @@
+"""Rules for operators that pick, move or convert elements."""

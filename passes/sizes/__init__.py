@@ -1,0 +1,1 @@
+"""Passes for targets that limit how the size of a tensor is computed."""

@@ -1,0 +1,84 @@
+"""Restate the arithmetic on dynamic sizes so that an importer such as TVM's can work it out."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.edits import Namer, map_graphs, rename_node
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._pipeline.contract import Context, Outcome
+from onnxfix._rewrite import Builder, Value
+from onnxfix._rewrite.builder import Workspace
+from onnxfix._support.wording import counted
+from onnxfix._targets.importers import is_raw_source, size_arithmetic, size_faults
+
+from ..repair.node_forms import in_one_opset
+
+
+def restate_sizes(model: Model, context: Context) -> Outcome | None:
+    """For TVM, which must know each size as it imports: compute sizes only with operators that its importer folds."""
+    target = context.target
+    if not target.folds_at_import or not any(size_faults(target, model)):
+        return None
+    space = Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph))
+    needed = size_arithmetic(model)
+    uncast = {name for node in model.graph.all_nodes() if node.op != "Cast" for name in node.inputs}
+    uncast.update(name for graph in model.graph.graphs() for name in graph.output_names)
+    restated: list[Node] = []
+
+    def restate(graph: Graph) -> Graph:
+        nodes = []
+        constants = {}
+        for node in graph.nodes:
+            g = Builder(space, node)
+            if is_raw_source(node, space.facts) and node.result in uncast:
+                raw = space.names.fresh(f"{node.result}/~raw")
+                nodes += [
+                    replace(node, outputs=(raw,)),
+                    Node("Cast", (raw,), node.outputs, {"to": dtypes.INT64}, node.opset),
+                ]
+            elif node.result in needed and (result := _foldable_form(g)) and g.nodes:
+                nodes += [rename_node(new, {result.name: node.result}) for new in g.nodes]
+                constants.update(g.constants)
+            else:
+                nodes.append(node)
+                continue
+            restated.append(node)
+        return graph.with_nodes(nodes, constants)
+
+    graph = map_graphs(model.graph, restate)
+    if not restated:
+        return None
+    warning = f"{target.title} can import the result only with shape_dict, as in the call below."
+    return Outcome(in_one_opset(model.with_graph(graph)), f"restated {counted(len(restated), 'node')}", (warning,))
+
+
+def _foldable_form(g: Builder) -> Value | None:
+    node = g.operands
+    op = g.node.kind
+    x = g.inputs[0] if g.inputs else None
+    shape = x.fact.static_shape if x else None
+    if x is None or shape is None:
+        return None
+    if op in ("Floor", "Ceil"):
+        cut = x.cast(dtypes.INT64).cast(x.dtype)
+        return cut - (cut > x).cast(x.dtype) if op == "Floor" else cut + (cut < x).cast(x.dtype)
+    if op == "Slice" and not any(map(node.is_unknown, ("starts", "ends", "axes", "steps"))):
+        starts = node.get("starts")
+        bounds = zip(starts, node.get("ends"), node.get("steps") or [1] * len(starts), strict=True)
+        for axis, (start, end, step) in zip(node.get("axes") or range(len(starts)), bounds, strict=True):
+            x = g.Gather(
+                x, np.arange(shape[axis])[max(start, -shape[axis]) : end : step].copy(), axis=axis % len(shape)
+            )
+        return x
+    if op == "ReduceProd" and len(shape) == 1 and shape[0] and not node.get("noop_with_empty_axes"):
+        factors = [g.Gather(x, [index] if node.get("keepdims") else index, axis=0) for index in range(shape[0])]
+        product: Value = functools.reduce(operator.mul, factors)
+        return product
+    return None

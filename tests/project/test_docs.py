@@ -1,0 +1,54 @@
+"""The generated pages are current, and the documented examples do what the pages show."""
+
+import re
+import shlex
+import shutil
+
+import generate_docs
+import pytest
+from helpers import ROOT
+
+from onnxfix._targets.predicates.nodes import FORMS
+from onnxfix._targets.settings import KEYS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# `sh` blocks need other hardware or a fresh clone; `python title="..."` blocks are excerpts or need torch.
+BLOCK = re.compile(r"^```(console|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(("path", "text"), generate_docs.pages().items(), ids=lambda value: getattr(value, "name", ""))
+def test_a_generated_page_is_current(path, text):
+    assert path.read_text() == text, "run `make docs`"
+
+
+def without_errors(text):
+    """The last digits of an error depend on the processor."""
+    return " ".join(re.sub(r"error [\d.e-]+", "error N", text).split())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_examples_on_a_page(page, cli, tmp_path):
+    shutil.copytree(ROOT / "models", tmp_path / "models")
+    scope = {}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(code, scope)
+        elif language == "toml":
+            (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
+        for example in code.split("$ onnxfix ")[1:] if language == "console" else ():
+            command, _, shown = example.partition("\n")
+            status, said = cli(*shlex.split(command))
+            assert status == 0 or (status == 1 and shown), said
+            for excerpt in shown.split("...\n"):
+                assert without_errors(excerpt) in without_errors(said)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text()))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_setting_and_form_of_a_target_file_is_described():
+    text = (ROOT / "docs" / "target-files.md").read_text()
+    assert [name for name in (*KEYS, *FORMS) if f"`{name}`" not in text] == []
