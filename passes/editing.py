@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 from onnxfix._graph import schemas
 from onnxfix._graph.caveats import Condition
-from onnxfix._graph.edits import Namer, map_graphs, prune, read_names, rename
+from onnxfix._graph.edits import map_graphs, prune, read_names, rename
 from onnxfix._graph.facts import Fact
-from onnxfix._graph.index import Surroundings
-from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.operands import Operands
 from onnxfix._pipeline.contract import Caveats, Context
@@ -69,14 +68,13 @@ class Editor(Builder):
 
     def relies_on_both(self, first: Value, second: Value) -> None:
         """As `relies_on`, for two tensors and all that lies between them and what both come from."""
-        order = {name: index for index, node in enumerate(self.graph.nodes) for name in node.outputs}
+        index = self.graph.index
         sides = {first.name: {0}}
         sides.setdefault(second.name, set()).add(1)
-        while pending := [name for name, reached in sides.items() if len(reached) == 1 and name in order]:
-            name = max(pending, key=order.__getitem__)
+        while pending := {name: node for name in sides if len(sides[name]) == 1 and (node := index.producer(name))}:
+            name, node = max(pending.items(), key=lambda entry: index.position(entry[1]))
             reached = sides.pop(name)
             self.relies_on(name)
-            node = self.graph.nodes[order[name]]
             for source in () if node.op == "Shape" else node.inputs:
                 sides.setdefault(source, set()).update(reached)
 
@@ -127,8 +125,7 @@ def edit(model: Model, context: Context, change: Callable[[Editor], Graph]) -> R
 
     None if nothing changed, or if no opset can hold the result.
     """
-    space = Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph), bounds=context.bounds(model))
-    space.producers.update((name, node) for node in model.graph.all_nodes() for name in node.outputs)
+    space = Workspace.of(model, context.bounds(model))
     editors: list[Editor] = []
 
     def change_graph(graph: Graph) -> Graph:
@@ -162,12 +159,12 @@ def _dead_names(graph: Graph) -> set[str]:
 def objector(model: Model, context: Context) -> Callable[[Node], bool]:
     """A test for whether the target objects to a node of this model."""
     facts = facts_of(model)
-    around = Surroundings(model.graph)
+    index = model.graph.index
 
     def objects(node: Node) -> bool:
         if is_allowed(node, context.options.allow_op):
             return False
-        return any(node_objections(context.target, node, facts, around))
+        return any(node_objections(context.target, node, facts, index))
 
     return objects
 

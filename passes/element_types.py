@@ -11,8 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import Namer, map_graphs, rename_node
-from onnxfix._graph.index import Surroundings
+from onnxfix._graph.edits import map_graphs, rename_node
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
@@ -123,8 +122,7 @@ def _only_at_the_boundary(model: Model, dtype: int, nodes: list[Node], context: 
     facts = facts_of(model)
     interface = {*model.graph.input_names, *model.graph.output_names}
     inner = (name for node in nodes for name in node.outputs if facts[name].dtype == dtype and name not in interface)
-    around = Surroundings(model.graph)
-    objections = (each for node in nodes for each in node_objections(context.target, node, facts, around))
+    objections = (each for node in nodes for each in node_objections(context.target, node, facts, model.graph.index))
     return not any(inner) and all(node.op == "Cast" for node in nodes) and not any(objections)
 
 
@@ -138,7 +136,8 @@ class _Carrier:
             for name, fact in self._old.items()
             if fact.dtype in carriers
         }
-        self._space = Workspace(Facts(self._old | carried), Namer.for_tensors(model.graph))
+        self._space = Workspace.of(model)
+        self._space.facts.update(carried)
 
     def whole(self, kept: frozenset[int]) -> Graph:
         """Inputs and outputs of a `kept` type stay as they are, with a Cast beside each."""

@@ -12,12 +12,13 @@ import numpy as np
 from onnxfix._check.diff import Diff
 from onnxfix._check.examination import CAPTURE_BYTES, Change, Examination, Inputs
 from onnxfix._check.probes.quantized import ONE_STEP, spells_quantized
-from onnxfix._check.whole import ModelPair, computed_types, with_outputs
+from onnxfix._check.whole import ModelPair, computed_types
 from onnxfix._evaluate.crashes import CrashLog, guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Tolerance, worst
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.edits import rename_clear
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.capture import without_plugins

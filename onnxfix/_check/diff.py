@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxfix._graph import schemas
 from onnxfix._graph.facts import shapes_clash
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
@@ -137,8 +138,7 @@ class _Links:
     """
 
     def __init__(self, kept: list[Node], constants: Collection[str]) -> None:
-        self._order = {node: index for index, node in enumerate(kept)}
-        self._producers = {name: node for node in kept if node.op not in SHAPE_READERS for name in node.outputs if name}
+        self._index = GraphIndex(node for node in kept if node.op not in SHAPE_READERS)
         self._constants = constants
 
     def of(self, region: Region) -> list[Node]:
@@ -149,9 +149,7 @@ class _Links:
         cones = [self._cone(name) for name in old_inputs | new_inputs]
         counts = collections.Counter(name for cone in cones for name in cone)
         shared = {name for name, count in counts.items() if count > 1}
-        candidates = sorted(
-            {self._producers[name] for name in counts if name in self._producers}, key=self._order.__getitem__
-        )
+        candidates = sorted(set(filter(None, map(self._index.producer, counts))), key=self._index.position)
         nodes = []
         for node in candidates:
             # A node that all the inputs come through is no link between them.
@@ -169,7 +167,7 @@ class _Links:
         """The tensor, and those a few unchanged nodes before it."""
         cone = {name}
         for _ in range(_LINK_DEPTH):
-            producers = [self._producers[each] for each in cone if each in self._producers]
+            producers = list(filter(None, map(self._index.producer, cone)))
             cone.update(read for node in producers for read in node.reads if read not in self._constants)
         return cone
 
@@ -187,12 +185,12 @@ def _group(scope: Scope, removed: list[Node], added: list[Node], pairs: list[tup
 
     owners: list[dict[Node, int]] = []
     for side, nodes in enumerate((removed, added)):
-        producers = {name: node for node in nodes for name in node.outputs if name}
+        changed = GraphIndex(nodes)
         owner: dict[Node, int] = {}
         for index, pair in enumerate(pairs):
             pending = [pair[side]]
             while pending:
-                if (node := producers.get(pending.pop())) is None:
+                if (node := changed.producer(pending.pop())) is None:
                     continue
                 if node in owner:
                     leader[find(index)] = find(owner[node])

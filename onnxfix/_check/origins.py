@@ -8,10 +8,12 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from onnxfix._check import valid_inputs
 from onnxfix._graph import dtypes, op_classes, schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.shape_tensors import from_shapes, value_sources
 
 
 @dataclass(frozen=True)
@@ -42,45 +44,28 @@ def origins_of(model: Model) -> Origins:
     return _by_model[model]
 
 
+def _is_repeatable(node: Node) -> bool:
+    return bool(schemas.of(node)) and not schemas.is_random(node)
+
+
 class Origins:
     def __init__(self, model: Model) -> None:
         self._facts = facts_of(model)
-        self._nodes = list(model.graph.all_nodes())
-        self._positions = {name: index for index, node in enumerate(self._nodes) for name in node.outputs if name}
-        self._constants = set(model.graph.all_constants())
-        # The tensors that are computed from sizes and constants alone.
-        self.from_sizes: set[str] = set()
-        for node in self._nodes:
-            self._classify(node)
-
-    def _classify(self, node: Node) -> None:
-        inputs = [name for name in node.inputs if name]
-        if node.kind in op_classes.SHAPE_READERS:
-            self.from_sizes.add(node.result)
-        elif all(name in self._constants or name in self.from_sizes for name in inputs):
-            if node.bodies or schemas.is_random(node) or not schemas.of(node):
-                return
-            group = self._constants if self.from_sizes.isdisjoint(inputs) else self.from_sizes
-            group.update(filter(None, node.outputs))
+        self._index = model.graph.index
+        self._free_of_data = from_shapes(model.graph, self._facts, _is_repeatable)
+        shapes = (node.result for node in self._index.nodes if node.kind in op_classes.SHAPE_READERS)
+        # The tensors that follow the sizes of others, and no values.
+        self.from_sizes = self._free_of_data & self._index.downstream(shapes)
 
     def size_arithmetic(self, names: Iterable[str]) -> list[Node]:
         """The nodes that compute these tensors of `from_sizes`, from the Shape and Size nodes on."""
-        needed: set[int] = set()
-        pending = list(names)
-        while pending:
-            position = self._positions.get(pending.pop())
-            if position is None or position in needed:
-                continue
-            needed.add(position)
-            if self._nodes[position].kind not in op_classes.SHAPE_READERS:
-                pending += self._nodes[position].inputs
-        return [self._nodes[position] for position in sorted(needed)]
+        return self._index.upstream(names, value_sources)
 
     @functools.cached_property
     def sized_by_values(self) -> set[str]:
         """The tensors whose sizes may depend on the inputs' values, and not only on their sizes."""
         found: set[str] = set()
-        for node in self._nodes:
+        for node in self._index.nodes:
             if self._sizes_its_result(node) or not found.isdisjoint(node.reads):
                 found.update(filter(None, node.outputs))
                 found.update(name for body in node.bodies.values() for name in body.input_names)
@@ -92,16 +77,15 @@ class Origins:
         if node.domain or node.op.startswith(("Gather", "Scatter")):
             return False
         return any(
-            op_classes.is_setting(node, index, self._facts[name].dtype)
+            valid_inputs.is_setting(node, index, self._facts[name].dtype)
             for index, name in enumerate(node.inputs)
-            if name and name not in self._constants and name not in self.from_sizes
+            if name and not self._facts[name].stored and name not in self._free_of_data
         )
 
     def bounds(self, name: str) -> Bounds:
         for _ in range(_LOOK_BACK):
-            if name not in self._positions:
+            if not (node := self._index.producer(name)):
                 break
-            node = self._nodes[self._positions[name]]
             if node.kind not in op_classes.REARRANGE:
                 return self._bounds_of_result(node)
             name = node.inputs[0]

@@ -14,11 +14,11 @@ from onnxfix._check.probes.domains import Domain, domains
 from onnxfix._check.probes.edge_sizes import Axis
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._graph import dtypes, op_classes
+from onnxfix._graph.extract import fragment
 from onnxfix._graph.facts import Dim
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.tensor import Tensor
-from onnxfix._inputs.capture import fragment
 
 # Constants of more elements are learned parameters, and do not make a form of their own.
 _FORMULA_ELEMENTS = 8

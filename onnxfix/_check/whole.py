@@ -14,17 +14,13 @@ from onnxfix._evaluate.tolerance import Difference, Tolerance, nudged, worst
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.edits import map_graphs
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.sampler import Sample
 
 _NOISE_MARGIN = 4
-
-
-def with_outputs(model: Model, names: Sequence[str]) -> Model:
-    facts = facts_of(model)
-    return model.with_graph(replace(model.graph, outputs=tuple(Port(name, facts[name]) for name in names)))
 
 
 def computed_types(model: Model) -> set[int]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from onnxfix._check.whole import with_outputs
 from onnxfix._commands.similarity import cosine
 from onnxfix._evaluate.evaluator import Evaluator, Feed
 from onnxfix._evaluate.tolerance import Difference, Tolerance
+from onnxfix._graph.extract import with_outputs
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Model, Node
 
 # Rounding to float16 or int8 leaves a tensor's cosine similarity above this, unless something goes wrong.
@@ -64,13 +64,10 @@ class _Counterparts:
         self._renamed = renamed
         self._constants = b.graph.constants
         self._written = {name for node in b.graph.nodes for name in node.outputs if name}
-        self._readers: dict[str, list[Node]] = collections.defaultdict(list)
         self._clipped = {node.inputs[0] for node in a.graph.nodes if node.op in ("Relu", "Clip")}
         # A pair that A has too is compared like any other nodes.
         in_a = {node.result for node in a.graph.nodes}
-        for node in b.graph.nodes:
-            if node.inputs and node.result not in in_a:
-                self._readers[node.inputs[0]].append(node)
+        self._added = GraphIndex(node for node in b.graph.nodes if node.result not in in_a)
 
     def source(self, name: str) -> str | None:
         """The tensor of B that holds the values of this one of A."""
@@ -97,7 +94,9 @@ class _Counterparts:
     def _after_quantization_pair(self, name: str) -> str | None:
         """Quantizers drop a Relu and let QuantizeLinear clip, so the tensor before the pair is not the same thing."""
         for op in ("QuantizeLinear", "DequantizeLinear"):
-            reader = next((node for node in self._readers[name] if node.op == op), None)
+            reader = next(
+                (node for node in self._added.readers(name) if node.op == op and node.inputs[0] == name), None
+            )
             if reader is None:
                 return None
             name = reader.result

@@ -6,14 +6,13 @@ import bisect
 import collections
 import functools
 import re
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxfix._diagnosis import wrappers
 from onnxfix._diagnosis.file_faults import FileProber
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import FaultyModel, Submodel
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Model, Node
 from onnxfix._runtimes.judging import Judge, Judgement
 
@@ -78,8 +77,7 @@ class Bisector:
         return judgement if judgement and judgement.symptom else None
 
     def note_passing(self, model: Model) -> list[ObservedNode]:
-        around = Surroundings(model.graph)
-        seen = [ObservedNode(model, node, around=around) for node in model.graph.all_nodes()]
+        seen = [ObservedNode(model, node) for node in model.graph.all_nodes()]
         for observed in seen:
             self.passing[observed.node.kind].append(observed)
         return seen
@@ -94,12 +92,11 @@ class _Halving:
         self._is_known = is_known
         self._tried: dict[Hashable, Culprit | None] = {}
         self._smallest: Culprit | None = None
-        around = Surroundings(faulty.graph)
         self._shunned = {
             node
             for node in faulty.graph.nodes
             for inner in (node, *(each for body in node.bodies.values() for each in body.all_nodes()))
-            if is_known(ObservedNode(faulty.model, inner, around=around))
+            if is_known(ObservedNode(faulty.model, inner))
         }
 
     def run(self, judgement: Judgement | None) -> Culprit | None:
@@ -172,14 +169,12 @@ class _Halving:
 
     def _form(self, node: Node) -> Hashable:
         """Equal for nodes that differ only in names and weights, with the same operators before them."""
-        faulty = self._faulty
-        group = faulty.with_context([node], 0)
-        producers = [faulty.producers.get(name) for each in group for name in each.reads]
-        before = [
-            (producer.kind, tuple(faulty.producers[n].kind for n in producer.reads if n in faulty.producers))
-            for producer in producers
-            if producer
-        ]
+
+        def feeders(reader: Node) -> Iterator[Node]:
+            return filter(None, map(self._faulty.graph.index.producer, reader.reads))
+
+        group = self._faulty.with_context([node], 0)
+        before = [(near.kind, tuple(far.kind for far in feeders(near))) for each in group for near in feeders(each)]
         return self._owners, tuple(map(self._own_form, group)), tuple(before)
 
     def _own_form(self, node: Node) -> Hashable:

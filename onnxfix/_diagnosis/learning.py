@@ -8,7 +8,6 @@ from onnxfix._diagnosis.file_faults import FileFault, FileProber
 from onnxfix._diagnosis.learned import LearnedTarget
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import Submodel
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
@@ -119,5 +118,4 @@ class Learner:
 
 
 def _observed_nodes(whole: Submodel) -> list[ObservedNode]:
-    around = Surroundings(whole.model.graph)
-    return [ObservedNode(whole.model, node, around=around) for node in whole.model.graph.all_nodes()]
+    return [ObservedNode(whole.model, node) for node in whole.model.graph.all_nodes()]

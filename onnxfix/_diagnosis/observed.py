@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._targets import conditions, settings
@@ -68,11 +67,11 @@ def _restriction(trait: Trait) -> Restriction:
 class ObservedNode:
     """A node as it stood in a model that a runtime was given."""
 
-    def __init__(self, model: Model, node: Node, fed_by: Sequence[str] = (), around: Surroundings | None = None):
+    def __init__(self, model: Model, node: Node, fed_by: Sequence[str] = ()) -> None:
         self.node = node
         # The operators before it, nearest first, without which the runtime gets it right.
         self.fed_by = tuple(fed_by)
-        self._subject = Subject(node, facts_of(model), around or Surroundings(model.graph))
+        self._subject = Subject(node, facts_of(model), model.graph.index)
         self._known: dict[Trait, bool] = {}
 
     def has(self, trait: Trait) -> bool:

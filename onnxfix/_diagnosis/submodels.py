@@ -14,12 +14,13 @@ from onnxfix._check.diff import Scope
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_graphs, read_names, rename_node
+from onnxfix._graph.extract import fragment
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.capture import Capture
-from onnxfix._runtimes.rounding import data_dependent
 from onnxfix._runtimes.smoke_models import with_listed_weights
 from onnxfix._support.isolation import Crashed, isolated
 
@@ -47,20 +48,10 @@ class FaultyModel:
         self.facts = facts_of(whole.model)
         self.takes_port = takes_port
         self.seconds = seconds
-        self.producers = {name: node for node in self.graph.nodes for name in node.outputs if name}
-        self.varying = data_dependent(self.graph)
-        self._positions = {node: index for index, node in enumerate(self.graph.nodes)}
+        self.varying = from_data(self.graph)
         self._inputs = {port.name: port for port in self.graph.inputs}
         self._known = [dict(feed) for feed in whole.feeds]
         self._is_dynamic = any(port.fact.static_shape is None for port in self.graph.inputs)
-
-    @functools.cached_property
-    def _readers(self) -> dict[str, list[Node]]:
-        readers: dict[str, list[Node]] = {}
-        for node in self.graph.nodes:
-            for name in node.reads:
-                readers.setdefault(name, []).append(node)
-        return readers
 
     def is_plain(self, name: str) -> bool:
         """Whether a part can begin or end at this tensor in any runtime."""
@@ -83,9 +74,9 @@ class FaultyModel:
                 continue
             reached[node] = left
             for name in node.reads:
-                if name in self.producers:
-                    pending.append((self.producers[name], left - 1 if self.is_plain(name) else left))
-        return sorted(reached, key=self._positions.__getitem__)
+                if producer := self.graph.index.producer(name):
+                    pending.append((producer, left - 1 if self.is_plain(name) else left))
+        return sorted(reached, key=self.graph.index.position)
 
     def values(self, names: Collection[str], scope: Scope = ()) -> list[Feed] | None:
         """These tensors on each feed. None if they cannot be computed."""
@@ -109,14 +100,13 @@ class FaultyModel:
         Its outputs are the results that none of the nodes reads. An inner tensor is an output only if the whole model
         has it as one or its node is in `shown`, since a runtime does not fuse across an output.
         """
-        inside = set(nodes)
+        inside = {*nodes, *(inner for node in nodes for body in node.bodies.values() for inner in body.all_nodes())}
         results = [name for node in nodes for name in node.outputs if self._leaves(name, inside, node in shown)]
-        free = Graph(tuple(nodes), (), (), {}).free_names
-        constants = {name: self.graph.constants[name] for name in free if name in self.graph.constants}
-        values = self.values([name for name in free if name not in constants])
+        cut = fragment(self.model, nodes, results, self.graph.constants)
+        values = self.values(cut.free_names)
         if values is None or not results:
             return None
-        draft = _Draft(self, values, constants)
+        draft = _Draft(self, values, dict(cut.constants))
         for name in values[0]:
             if not draft.supply(name, self._inputs.get(name), feed_sizes or name in self.varying):
                 return None
@@ -126,7 +116,7 @@ class FaultyModel:
     def _leaves(self, name: str, inside: set[Node], is_shown: bool) -> bool:
         if name in self.graph.output_names:
             return True
-        is_read_inside = [reader in inside for reader in self._readers.get(name, ())]
+        is_read_inside = [reader in inside for reader in self.graph.index.readers(name)]
         if is_shown and self.is_plain(name):
             return not all(is_read_inside)
         return bool(is_read_inside) and not any(is_read_inside)

@@ -114,8 +114,7 @@ def prune(graph: Graph, keep: Collection[str] = ()) -> Graph:
 
 
 def read_names(graph: Graph) -> set[str]:
-    read = {name for inner in graph.graphs() for name in inner.output_names}
-    return read.union(name for node in graph.all_nodes() for name in node.inputs if name)
+    return graph.index.outputs.union(name for node in graph.index.nodes for name in node.inputs if name)
 
 
 def prune_orphans(graph: Graph, before: Graph) -> Graph:

@@ -15,6 +15,7 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.tensor import Tensor
 
 
@@ -131,6 +132,11 @@ class Graph:
     def _inner_graphs(self) -> list[Graph]:
         bodies = (value for node in self.nodes for value in node.attrs.values() if type(value) is Graph)
         return [graph for body in bodies for graph in body.graphs()]
+
+    @functools.cached_property
+    def index(self) -> GraphIndex:
+        """Of the nodes in this graph and in every one inside it."""
+        return GraphIndex(self.all_nodes(), (name for graph in self.graphs() for name in graph.output_names))
 
     def graphs(self) -> Iterator[Graph]:
         """This graph and every one inside it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from onnxfix._check.diff import Scope
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, is_plugin
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import map_graphs, prune
+from onnxfix._graph.extract import fragment
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
@@ -28,13 +29,6 @@ def port_for(name: str, fact: Fact, value: Any) -> Port:
         shape = value.shape if is_list else (None,) * value.ndim
         return Port(name, Fact(fact.dtype or dtypes.from_numpy(value.dtype), shape))
     return Port(name, Fact(fact.dtype, container=fact.container))
-
-
-def fragment(model: Model, nodes: Collection[Node], outputs: Collection[str], constants: Mapping[str, Tensor]) -> Graph:
-    """A graph of these nodes, without inputs: its free names are what it must be fed."""
-    facts = facts_of(model)
-    graph = Graph(tuple(nodes), (), tuple(Port(name, facts[name]) for name in outputs), {})
-    return replace(graph, constants={name: constants[name] for name in graph.free_names if name in constants})
 
 
 def runnable(model: Model, graph: Graph, values: Feed, seconds: float | None, varied: Container[str] = ()) -> Evaluator:
@@ -91,7 +85,6 @@ class Capture:
         self._known = known
         self._seconds = seconds
         self._constants = model.graph.all_constants()
-        self._producers: dict[int, dict[str, tuple[int, Node]]] = {}
 
     def values(self, scope: Scope, names: Collection[str]) -> dict[str, Any]:
         """Those of the tensors that can be computed."""
@@ -103,24 +96,13 @@ class Capture:
 
     def _cone(self, graph: Graph, names: Collection[str]) -> tuple[list[Node], set[str]]:
         """The nodes needed for these names, and what those read from outside the graph."""
-        if id(graph) not in self._producers:
-            self._producers[id(graph)] = {name: (i, n) for i, n in enumerate(graph.nodes) for name in n.outputs}
-        producers = self._producers[id(graph)]
-        needed: dict[int, Node] = {}
-        outside = set()
-        pending = list(names)
-        while pending:
-            name = pending.pop()
-            if name in self._known or name in self._constants:
-                continue
-            if name not in producers:
-                outside.add(name)
-                continue
-            index, node = producers[name]
-            if index not in needed:
-                needed[index] = node
-                pending += node.reads
-        return [needed[index] for index in sorted(needed)], outside
+
+        def unknown(tensors: Iterable[str]) -> list[str]:
+            return [name for name in tensors if name not in self._known and name not in self._constants]
+
+        nodes = graph.index.upstream(unknown(names), lambda node, _: unknown(node.reads))
+        read = unknown([*names, *(name for node in nodes for name in node.reads)])
+        return nodes, {name for name in read if not graph.index.producer(name)}
 
     def outer_needs(self, scope: Scope, names: Collection[str]) -> set[str]:
         """The tensors of the main graph that computing these names starts from."""

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import collections
 from dataclasses import dataclass, field
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.facts import Shape
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.op_classes import RESHAPES
 from onnxfix._graph.operands import Operands
 
-_CARRIERS = frozenset(
-    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-)
+# They hand an input on with its role: most of its elements stay, and keep their values.
+_CARRIERS = RESHAPES | {"Cast", "Expand", "Slice", "Transpose"}
 _INDEXED = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 
 
@@ -28,21 +27,22 @@ class Role:
 
 
 def roles(model: Model) -> dict[str, Role]:
-    readers: dict[str, list[tuple[Node, int]]] = collections.defaultdict(list)
-    for node in model.graph.all_nodes():
-        for index, name in enumerate(node.inputs):
-            readers[name].append((node, index))
     facts = facts_of(model)
     found = {port.name: Role() for port in model.graph.inputs}
     for name, role in found.items():
         pending = [name]
         while pending:
-            for node, index in readers[pending.pop()]:
+            for node, index in _uses(pending.pop(), model):
                 if node.op in _CARRIERS and index == 0:
                     pending.append(node.result)
                 else:
                     _note_use(role, Operands(node, facts), index)
     return found
+
+
+def _uses(tensor: str, model: Model) -> list[tuple[Node, int]]:
+    readers = model.graph.index.readers(tensor)
+    return [(node, index) for node in readers for index, name in enumerate(node.inputs) if name == tensor]
 
 
 def _note_use(role: Role, node: Operands, index: int) -> None:

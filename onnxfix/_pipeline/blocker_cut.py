@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model
-from onnxfix._graph.reach import downstream
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._pipeline.attempt import Attempt
 from onnxfix._pipeline.blockers import trial
 from onnxfix._pipeline.edit_contract import EditBlocked
@@ -74,7 +74,7 @@ def _blocked_tensors(attempt: Attempt, blockers: Sequence[Problem]) -> set[str]:
         if f"output {samples.output_name(name)}" in places:
             tensors.add(name)
     graph = attempt.model.graph
-    later = downstream(graph, _with_owners(graph, {samples.name(name) for name in tensors}))
+    later = graph.index.downstream(_with_owners(graph, {samples.name(name) for name in tensors}))
     origin = {new: old for old, new in samples.renamed.items()}
     return _with_owners(attempt.original.graph, tensors) | {origin.get(name, name) for name in later}
 
@@ -93,9 +93,9 @@ def _ends(model: Model, blocked: Collection[str], repaired: Model) -> tuple[str,
     """The outputs that can stay, and then the tensors that the nodes which must go would read."""
     graph = model.graph
     facts = facts_of(model)
-    gone = downstream(graph, blocked)
+    gone = graph.index.downstream(blocked)
     nameable = {name for node in repaired.graph.nodes for name in node.outputs}
-    varying = {name for name in downstream(graph, graph.input_names) if not _is_known(facts[name])}
+    varying = {name for name in graph.index.downstream(graph.input_names) if not _is_known(facts[name])}
     handed = (name for node in graph.nodes if node.result in gone for name in node.reads)
     crossing = [name for name in handed if name in varying and name in nameable and name not in gone]
     staying = [name for name in graph.output_names if name not in gone]
@@ -113,7 +113,7 @@ def _sizes_of(graph: Graph, known: Collection[str], varying: Collection[str]) ->
     sizes: set[str] = set()
     for node in graph.nodes:
         reads = [name for name in node.reads if name in varying]
-        is_measured = node.kind in ("Shape", "Size") and node.inputs[0] in known
+        is_measured = node.kind in SHAPE_READERS and node.inputs[0] in known
         if is_measured or (reads and sizes.issuperset(reads)):
             sizes.update(node.outputs)
     return sizes

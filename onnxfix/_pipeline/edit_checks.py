@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.checker import Checker, guarded
-from onnxfix._check.whole import computed_types, with_outputs
+from onnxfix._check.whole import computed_types
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import prune
+from onnxfix._graph.extract import front_of, with_outputs
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
@@ -47,11 +47,6 @@ def reference(model: Model, names: Sequence[str], given: InputSpec, seconds: flo
         return Reference(obstacle=baseline.obstacle)
     samples = [{**sample.feed, **dict(zip(wanted, sample.results, strict=True))} for sample in baseline.samples]
     return Reference(samples, baseline.evaluator)
-
-
-def front_of(model: Model, names: Sequence[str]) -> Model:
-    """Only what leads to these tensors."""
-    return model.with_graph(prune(with_outputs(model, names).graph))
 
 
 def measure(model: Model, names: Sequence[str], given: InputSpec, seconds: float | None) -> dict[str, Fact]:

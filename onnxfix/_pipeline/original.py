@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from onnxfix._check.checker import Checker
 from onnxfix._evaluate.verdict import FAILED, Verdict
 from onnxfix._files.arrays import by_port, read_arrays
+from onnxfix._graph.extract import front_of
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
@@ -104,7 +105,7 @@ class Original:
             return self._asked
         known = self.uncut
         if known.obstacle:
-            front = edit_checks.front_of(before, inputs)
+            front = front_of(before, inputs)
             known = edit_checks.reference(front, inputs, given_for(front, self._asked), self.options.time_limit)
         if known.obstacle:
             return self._asked

@@ -15,8 +15,9 @@ from onnxfix._graph import dtypes, schemas, symbols
 from onnxfix._graph.caveats import Burden, Condition, Cost
 from onnxfix._graph.edits import Namer, instantiate, without_trailing
 from onnxfix._graph.facts import Dim, Fact
-from onnxfix._graph.inference import Facts
-from onnxfix._graph.ir import Graph, Node
+from onnxfix._graph.index import GraphIndex
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite.declining import Declined, require
@@ -43,9 +44,19 @@ class Workspace:
 
     facts: Facts
     names: Namer
-    producers: dict[str, Node] = field(default_factory=dict)
+    # Of the model before any rewrite.
+    index: GraphIndex
+    # The producers of the tensors that the builders have made.
+    emitted: dict[str, Node] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
     bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(model: Model, bounds: Mapping[str, tuple[int, int]] | None = None) -> Workspace:
+        return Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph), model.graph.index, bounds=bounds or {})
+
+    def producer(self, name: str) -> Node | None:
+        return self.emitted.get(name) or self.index.producer(name)
 
 
 class Builder:
@@ -95,7 +106,7 @@ class Builder:
         return index < len(self.node.outputs) and bool(self.node.outputs[index])
 
     def producer(self, value: Value) -> Operands | None:
-        node = self._space.producers.get(value.name)
+        node = self._space.producer(value.name)
         return Operands(node, self.facts) if node else None
 
     def upper_bound(self, size: Dim) -> int | None:
@@ -255,7 +266,7 @@ class Builder:
             self._store(node.result, tensor)
         else:
             self.nodes.append(node)
-            self._space.producers.update(dict.fromkeys(node.outputs, node))
+            self._space.emitted.update(dict.fromkeys(node.outputs, node))
 
 
 def _renamed(op: str, name: str, schema: schemas.Schema) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from onnxfix._graph import schemas
 from onnxfix._graph.edits import Namer, prune_orphans, rename_node
-from onnxfix._graph.index import Surroundings
-from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._rewrite import trace
 from onnxfix._rewrite.binding import RuleCrashed
 from onnxfix._rewrite.builder import Workspace
 from onnxfix._rewrite.declining import Declined
+from onnxfix._rewrite.live_index import LiveIndex
 from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
 from onnxfix._rewrite.search import Search
 from onnxfix._support.bugs import InternalError
@@ -46,11 +46,10 @@ def legalize(model: Model, goal: Goal) -> Legalized:
 class _Driver:
     def __init__(self, model: Model, goal: Goal) -> None:
         self._goal = goal
-        self._facts = Facts(facts_of(model))
+        self._space = Workspace.of(model, goal.bounds)
+        self._facts = self._space.facts
         self._invalid = facts_of(model).errors
-        self._around = Surroundings(model.graph)
-        self._space = Workspace(self._facts, Namer.for_tensors(model.graph), bounds=goal.bounds)
-        self._space.producers.update((name, node) for node in model.graph.all_nodes() for name in node.outputs)
+        self._index = LiveIndex(model.graph)
         self._node_names = Namer(node.name for node in model.graph.all_nodes())
         self._checker = catalogue.kernels_of("onnxruntime")
         self._has_lowered_custom_op = False
@@ -68,7 +67,7 @@ class _Driver:
             if patch.rule:
                 _share_constants(node, patch, stored)
                 self._name_nodes(node, patch)
-                self._around.settle(patch.nodes)
+                self._index.settle(patch.nodes)
                 self.rewrites.append((node, patch))
                 self._has_lowered_custom_op |= not schemas.is_standard(node)
             whole.nodes += [self._with_legal_bodies(new, node) for new in patch.nodes]
@@ -110,7 +109,7 @@ class _Driver:
         if is_allowed(node, self._goal.allowed_ops) and not schemas.is_standard(node):
             return Patch([node if node.domain else replace(node, opset=self._goal.opset)])
         is_runnable = not any(missing_kernels(self._checker, node, self._facts))
-        search = Search(self._goal, self._space, self._around, node, self._checker if is_runnable else None)
+        search = Search(self._goal, self._space, self._index, node, self._checker if is_runnable else None)
         if self._goal.preferred and (patch := search.by_preferred_rule()):
             return patch
         try:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from onnxfix._graph.caveats import Burden, Condition
+from onnxfix._graph.op_classes import Operators
 from onnxfix._rewrite.cases import Case
 from onnxfix._rewrite.signatures import Parameter, check_names, parameters_of
 
@@ -150,7 +151,7 @@ def rules() -> Registry:
     return _REGISTRY
 
 
-def lower(ops: str, *cases: Case, name: str = "", **declared: Unpack[Declarations]) -> Callable[[_F], _F]:
+def lower(ops: Operators, *cases: Case, name: str = "", **declared: Unpack[Declarations]) -> Callable[[_F], _F]:
     """Register a way to spell these operators with others. It reads and writes the rules' opset.
 
     The name, by default the function's with dashes, is public.
@@ -158,7 +159,8 @@ def lower(ops: str, *cases: Case, name: str = "", **declared: Unpack[Declaration
 
     def register(function: _F) -> _F:
         public = name or function.__name__.rstrip("_").replace("_", "-")
-        _REGISTRY.add(Rule(public, tuple(ops.split()), function, cases, **declared).validated())
+        subjects = ops.split() if isinstance(ops, str) else sorted(ops)
+        _REGISTRY.add(Rule(public, tuple(subjects), function, cases, **declared).validated())
         return function
 
     return register

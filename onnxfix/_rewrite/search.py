@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from onnxfix._graph import schemas
 from onnxfix._graph.facts import Fact, shapes_clash
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._rewrite import trace
 from onnxfix._rewrite.binding import call
 from onnxfix._rewrite.builder import Builder, Outputs, Workspace
 from onnxfix._rewrite.declining import Declined, applies, require
+from onnxfix._rewrite.live_index import LiveIndex
 from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
 from onnxfix._rewrite.registry import Rule, Stage, rules
 from onnxfix._rewrite.stepping import decline_for, is_in_rule_opset, step_toward, to_rule_opset
@@ -51,7 +51,7 @@ _Continuation = Callable[[Node, bool], Patch]
 class Search:
     goal: Goal
     space: Workspace
-    around: Surroundings
+    index: LiveIndex
     # The model's node that is being replaced.
     subject: Node
     # A second runtime that must have kernels for the result, and for whose sake no precision is given up.
@@ -87,7 +87,7 @@ class Search:
                 return self._lower(new, rule, (), refused_type)
             return self._legalize(new, ())
 
-        with self.around.attempt():
+        with self.index.attempt():
             patch = self._apply(self.subject, to_rule_opset, lower_the_subject)
             applies(patch.rule == rule.name)
         return patch
@@ -126,13 +126,13 @@ class Search:
         if schema:
             decline_for(type_misfits(node, schema, facts))
         if not is_allowed(node, goal.allowed_ops):
-            decline_for(node_objections(goal.target, node, facts, self.around))
+            decline_for(node_objections(goal.target, node, facts, self.index))
         if self.checker and (missing := list(missing_kernels(self.checker, node, facts))):
             self.is_hindered = True
             decline_for(missing)
         patch = Patch()
         patch.nodes.append(node.map_bodies(lambda body: self._legal_body(body, path, patch)))
-        self.around.settle(patch.nodes)
+        self.index.settle(patch.nodes)
         return patch
 
     def _legal_body(self, body: Graph, path: _Path, outer: Patch) -> Graph:
@@ -229,16 +229,16 @@ class Search:
         g = Builder(self.space, node, refused_type, is_nested)
         names = _heirs_of_outputs(g, write(g), self._outputs_in_use(node))
         nodes = _needed(g.nodes, names)
-        self.around.stand_in(node, nodes, names)
+        self.index.stand_in(node, nodes, names)
         patch = Patch(constants=dict(g.constants), rule=CONVERSION)
         patch.take_caveats(g)
-        with self.around.attempt():
+        with self.index.attempt():
             for new in nodes:
                 if not path or len(nodes) >= _UNROLLED_NODES:
                     self._dead_ends = 0
                 patch.absorb(legalize_emitted(new, new.result in g.final))
         patch.rename(names)
-        self.around.settle(patch.nodes, patch.constants)
+        self.index.settle(patch.nodes, patch.constants)
         self._learn_about_outputs(node, patch, names)
         return patch
 
@@ -247,7 +247,7 @@ class Search:
         outputs = [name for name in node.outputs if name]
         if len(outputs) == 1:
             return outputs
-        return [name for name in outputs if self.around.is_read(name)] or outputs
+        return [name for name in outputs if self.index.is_read(name)] or outputs
 
     def _learn_about_outputs(self, node: Node, patch: Patch, names: dict[str, str]) -> None:
         """A replacement can show a value, or the shape behind a custom operator."""

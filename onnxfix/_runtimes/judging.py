@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.whole import computed_types, with_outputs
+from onnxfix._check.whole import computed_types
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
 from onnxfix._runtimes import rounding, smoke_models

@@ -19,6 +19,8 @@ from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, QUANTIZING, RANKING, SELECT
+from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 
 # Well above the error of one operation, so that any tie which rounding tips is tipped by some draw too.
@@ -27,30 +29,8 @@ _DRAWS = 12
 # Equal values that are ranked get a few units in the last place, and equal zeros a little more than nothing.
 _TIE_NOISE = 4e-7
 _ZERO_NOISE = 1e-30
-_RANKING = frozenset({"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"})
-# These round nothing, and the smallest change of an input can change their result outright.
-_DECIDING = _RANKING | {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
-_QUANTIZING = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
-# These hand values on as they are.
-_MOVING = frozenset(
-    """Abs Cast Clip Concat Expand Flatten Gather GatherElements GatherND Identity If Loop Max MaxPool Min Neg Pad
-    ReduceMax ReduceMin Relu Reshape Scan Slice Split Squeeze Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
-)
-
-
-def data_dependent(graph: Graph) -> set[str]:
-    """The tensors that depend on the values of an input, and not only on sizes."""
-    found = {name for inner in graph.graphs() for name in inner.input_names}
-
-    def follow(inner: Graph) -> None:
-        for node in inner.nodes:
-            for body in node.bodies.values():
-                follow(body)
-            if node.op not in ("Shape", "Size") and not found.isdisjoint(node.reads):
-                found.update(filter(None, node.outputs))
-
-    follow(graph)
-    return found
+# These add no rounding error.
+_EXACT = SELECT | DECIDING | CONTROL_FLOW | {"Abs", "Cast", "Neg"}
 
 
 def is_rounding(
@@ -89,7 +69,7 @@ def _within(want: Any, got: Any, draws: Sequence[Any], tolerance: Tolerance) -> 
 
 def _decided_exactly(model: Model, feed: Feed, precision: int) -> set[str]:
     """The inputs that reach the runtime unrounded, and that it only compares."""
-    computed_with = {name for node in model.graph.all_nodes() if node.op not in _DECIDING for name in node.inputs}
+    computed_with = {name for node in model.graph.all_nodes() if node.op not in DECIDING for name in node.inputs}
     only_compared = [name for name in model.graph.input_names if name not in computed_with]
     return {name for name in only_compared if np.array_equal(rounded(feed[name], precision), feed[name])}
 
@@ -108,8 +88,8 @@ def _with_noise(model: Model, precision: int, spared: set[str]) -> tuple[Model, 
     phase = names.fresh("phase")
     numbers = {"amplitude": _NOISE[precision], "one": 1.0, "tie": _TIE_NOISE, "zero": _ZERO_NOISE}
     constants = {key: names.fresh(key) for key in numbers}
-    varying = {name for name in data_dependent(model.graph) if facts[name].dtype in dtypes.FLOATS}
-    ranked = {name for node in model.graph.all_nodes() if node.op in _RANKING for name in node.inputs}
+    varying = {name for name in from_data(model.graph) if facts[name].dtype in dtypes.FLOATS}
+    ranked = {name for node in model.graph.all_nodes() if node.op in RANKING for name in node.inputs}
 
     def emit(nodes: list[Node], op: str, *inputs: str, **attrs: Any) -> str:
         nodes.append(Node(op, inputs, (names.fresh("noise"),), attrs, model.opset))
@@ -132,7 +112,7 @@ def _with_noise(model: Model, precision: int, spared: set[str]) -> tuple[Model, 
         renamed = {name: shake(nodes, name, name not in spared) for name in graph.input_names if name in varying}
         for node in graph.nodes:
             nodes.append(rename_node(node, renamed))
-            is_rounded = node.op not in _MOVING | _DECIDING
+            is_rounded = node.op not in _EXACT
             for name in node.outputs:
                 if name in varying and (is_rounded or name in ranked):
                     renamed[name] = shake(nodes, name, is_rounded)
@@ -155,12 +135,12 @@ def cut_before_steps(model: Model) -> tuple[Model, Mapping[str, str]]:
     facts = facts_of(model)
     graph = model.graph
     names = Namer.for_tensors(graph)
-    computed = data_dependent(graph) - set(graph.input_names)
+    computed = from_data(graph) - set(graph.input_names)
     fed: dict[str, str] = {}
     nodes = []
     for node in graph.nodes:
         is_truncation = node.op == "Cast" and facts[node.result].dtype not in dtypes.FLOATS
-        if node.op in _DECIDING | _QUANTIZING or is_truncation:
+        if node.op in DECIDING | QUANTIZING or is_truncation:
             for name in node.inputs:
                 if name in computed and name not in fed and facts[name].dtype in dtypes.FLOATS:
                     fed[name] = names.fresh("decided")
@@ -176,7 +156,7 @@ def ranked_positions(model: Model) -> list[str]:
     """The indices that a ranking gives and other nodes read. Among equal values they may be any."""
     facts = facts_of(model)
     read = {name for node in model.graph.nodes for name in node.reads}
-    results = [name for node in model.graph.nodes if node.op in _RANKING for name in node.outputs]
+    results = [name for node in model.graph.nodes if node.op in RANKING for name in node.outputs]
     return [name for name in results if name in read and facts[name].dtype == dtypes.INT64]
 
 

@@ -65,12 +65,12 @@ def _is_not(node: Subject, wanted: Mapping[str, Sequence[Any]]) -> bool:
 def _is_fed_by(node: Subject, conditions: Mapping[str, Any]) -> bool:
     return any(
         all(_ON_THE_RUN[key](node, before, conditions[key]) for key in conditions if key in _ON_THE_RUN)
-        for before in runs.feeders(node.node, conditions["fed_by"], node.around)
+        for before in runs.feeders(node.node, conditions["fed_by"], node.index)
     )
 
 
 def _holds_for_a_feeder(node: Subject, before: Sequence[Node], expressions: Mapping[str, Expression]) -> bool:
-    subjects = (Subject(each, node.facts, node.around) for each in before if each.kind in expressions)
+    subjects = (Subject(each, node.facts, node.index) for each in before if each.kind in expressions)
     return any(expressions[subject.node.kind].holds(subject) for subject in subjects)
 
 
@@ -87,8 +87,8 @@ _ON_THE_NODE: dict[str, Callable[[Subject, Any], bool]] = {
     "omitted": lambda node, names: not all(map(node.given, names)),
     "opsets": lambda node, bounds: bounds[0] <= node.node.opset <= bounds[1],
     "extra_outputs": lambda node, wanted: any(node.node.outputs[1:]) == wanted,
-    "first_output_read": lambda node, wanted: node.around.is_read(node.node.outputs[0]) == wanted,
-    "inside": lambda node, ops: any(node.around.is_inside(node.node, op) for op in ops),
+    "first_output_read": lambda node, wanted: node.index.is_read(node.node.outputs[0]) == wanted,
+    "inside": lambda node, ops: any(node.index.is_inside(node.node, op) for op in ops),
     "form": lambda node, name: FORMS[name](node),
     "when": lambda node, expression: expression.holds(node),
 }

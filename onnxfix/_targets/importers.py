@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from onnxfix._graph import dtypes
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.shape_tensors import deciding_shapes
 from onnxfix._targets.target import Target
 
-# The inputs that decide the size of a result.
+# The inputs that it must know. Unlike `size_operands`, axes are among them, and the amounts of a Pad are not.
 _SIZE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
@@ -28,20 +29,9 @@ _SIZE_INPUTS = {
 _READ_RAW_SIZES = {("ConstantOfShape", 0), ("Expand", 1), ("Reshape", 1), ("Resize", 3), ("Cast", 0)}
 
 
-def size_arithmetic(model: Model) -> set[str]:
-    """The computed tensors that a size depends on."""
-    facts = facts_of(model)
-    producers = {name: node for node in model.graph.all_nodes() for name in node.outputs}
-    pending = [name for node in model.graph.all_nodes() for name in _size_inputs(node)]
-    found: set[str] = set()
-    while pending:
-        name = pending.pop()
-        if name not in producers or name in found or facts[name].stored:
-            continue
-        found.add(name)
-        if producers[name].op != "Shape":
-            pending += producers[name].inputs
-    return found
+def needed_at_import(model: Model) -> set[str]:
+    """The tensors that a size depends on."""
+    return deciding_shapes(model.graph, facts_of(model), lambda node, facts: _size_inputs(node))
 
 
 def _size_inputs(node: Node) -> list[str]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
-from onnxfix._graph.index import Surroundings
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.op_classes import CONTROL_FLOW
 from onnxfix._targets import conditions
 from onnxfix._targets.importers import size_faults
 from onnxfix._targets.predicates.nodes import FUSED_FORMS
@@ -83,7 +84,7 @@ def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> It
                 return
 
 
-def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], around: Surroundings) -> Iterator[Objection]:
+def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> Iterator[Objection]:
     # Where any operator passes, one that claims to be standard must still exist.
     is_known = bool(node.domain) or schemas.is_standard(node)
     if not (is_known if target.operators is None else node.kind in target.operators):
@@ -91,25 +92,23 @@ def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], aroun
         yield Objection(f"{target.title} has no {node.kind} operator", "" if schemas.is_standard(node) else plugin)
         return
     if restrictions := target.restrictions_for(node.kind):
-        subject = Subject(node, facts, around)
+        subject = Subject(node, facts, index)
         for restriction in restrictions:
             if conditions.hold(subject, restriction):
                 yield _stated(target, restriction, subject)
     yield from missing_kernels(target, node, facts)
     if target.absent_types or target.boundary_types or target.max_rank or not target.sequences:
-        yield from _tensor_objections(target, node, facts, around)
+        yield from _tensor_objections(target, node, facts, index)
 
 
-def _tensor_objections(
-    target: Target, node: Node, facts: Mapping[str, Fact], around: Surroundings
-) -> Iterator[Objection]:
+def _tensor_objections(target: Target, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> Iterator[Objection]:
     used = [facts[name] for name in (*node.inputs, *node.outputs) if name]
     for dtype in dict.fromkeys(fact.dtype for fact in used):
         if dtype in target.absent_types:
             yield Objection(f"{target.title} has no {dtypes.name(dtype)} tensors")
         elif dtype in target.boundary_types and node.op != "Cast":
             yield Objection(_boundary_only(target, dtype), dtype=dtype)
-        elif dtype in target.boundary_types and any(around.is_inside(node, op) for op in ("If", "Loop", "Scan")):
+        elif dtype in target.boundary_types and any(index.is_inside(node, op) for op in CONTROL_FLOW):
             yield Objection(f"{target.title} takes no {dtypes.name(dtype)} inside a subgraph", remedies=Remedies.NONE)
     if not target.sequences and any(fact.container for fact in used):
         yield Objection(f"{target.title} has no sequences or optionals")
@@ -263,13 +262,13 @@ def _port_objections(target: Target, model: Model, side: str, name: str, fact: F
 def problems(target: Target, model: Model, allowed: Collection[str] = ()) -> Iterator[Problem]:
     yield from model_problems(target, model)
     facts = facts_of(model)
-    around = Surroundings(model.graph)
+    index = model.graph.index
     functions = {(function.domain, function.name) for function in model.header.functions}
     for node in model.graph.all_nodes():
         if is_allowed(node, allowed):
             continue
         if (node.domain, node.op) not in functions:
-            for objection in node_objections(target, node, facts, around):
+            for objection in node_objections(target, node, facts, index):
                 yield Problem.at(node, objection.why, objection.advice)
         elif not target.local_functions:
             yield Problem.at(node, f"{target.title} does not read model-local functions")
@@ -277,10 +276,10 @@ def problems(target: Target, model: Model, allowed: Collection[str] = ()) -> Ite
 
 def cautions(target: Target, model: Model) -> Iterator[str]:
     """A sentence for each restriction that only warns, if some node meets it."""
-    around = Surroundings(model.graph)
+    index = model.graph.index
     for restriction in (each for each in target.restrictions if each.warns):
         subjects = (
-            Subject(node, facts_of(model), around) for node in model.graph.all_nodes() if restriction.is_on(node.kind)
+            Subject(node, facts_of(model), index) for node in model.graph.all_nodes() if restriction.is_on(node.kind)
         )
         if found := next((subject.node for subject in subjects if conditions.hold(subject, restriction)), None):
             place = f"{found.op} {found.label!r}"

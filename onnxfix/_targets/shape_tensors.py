@@ -1,6 +1,6 @@
-"""Size arithmetic: the tensors whose values decide a size, and what a target allows among them.
+"""What a target allows among shape tensors.
 
-TensorRT calls them shape tensors. It works them out on the host, with fewer operators and types than it has for data.
+TensorRT works them out on the host, with fewer operators and types than it has for data.
 """
 
 from __future__ import annotations
@@ -10,82 +10,20 @@ from collections.abc import Iterator, Mapping
 from onnxfix._graph import dtypes
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.operands import Operands
+from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._graph.shape_tensors import deciding_shapes, from_shapes, value_sources
 from onnxfix._targets.target import Target
 
-# The operands whose values decide the size of a result.
-_SIZE_OPERANDS = {
-    "BlackmanWindow": ("size",),
-    "ConstantOfShape": ("input",),
-    "Expand": ("shape",),
-    "HammingWindow": ("size",),
-    "HannWindow": ("size",),
-    "OneHot": ("depth",),
-    "Pad": ("pads",),
-    "Range": ("start", "limit", "delta"),
-    "Reshape": ("shape",),
-    "Resize": ("scales", "sizes"),
-    "Slice": ("starts", "ends", "steps"),
-    "Split": ("split",),
-    "Tile": ("repeats",),
-    "TopK": ("k",),
-    "Upsample": ("scales",),
-}
-# These read the sizes of their input, and not its values.
-_MEASURES = ("Shape", "Size")
 _ADVICE = "Compute this size from Shape with integer arithmetic, or make it static."
-
-
-def size_operands(node: Node, facts: Mapping[str, Fact]) -> list[str]:
-    if node.kind == "Loop" and len(node.outputs) > len(node.inputs) - 2:
-        return [node.inputs[0]]  # The trip count is the length of the scan outputs.
-    if node.kind not in _SIZE_OPERANDS:
-        return []
-    operands = Operands(node, facts)
-    return [operands.tensor_name(name) for name in _SIZE_OPERANDS[node.kind]]
-
-
-def _sources(node: Node, result: str) -> list[str]:
-    """The tensors whose values this result is computed from."""
-    if node.kind in _MEASURES:
-        return []
-    if node.kind == "If":
-        index = node.outputs.index(result)
-        return [*node.inputs, *(name for body in node.bodies.values() for name in body.output_names[index : index + 1])]
-    return [name for name in node.inputs if name]
-
-
-def size_tensors(graph: Graph, facts: Mapping[str, Fact]) -> set[str]:
-    """The tensors, other than constants, whose values a size in this graph depends on."""
-    producers = {name: node for node in graph.all_nodes() for name in node.outputs}
-    pending = [name for node in graph.all_nodes() for name in size_operands(node, facts)]
-    found: set[str] = set()
-    while pending:
-        name = pending.pop()
-        if not name or name in found or facts[name].stored:
-            continue
-        found.add(name)
-        if name in producers:
-            pending += _sources(producers[name], name)
-    return found
 
 
 def size_inputs(model: Model) -> list[str]:
     """The model's inputs whose values are sizes."""
     short = [port for port in model.graph.inputs if port.fact.static_shape is not None and (port.fact.rank or 0) <= 1]
     names = [port.name for port in short if port.fact.dtype in dtypes.INTEGERS]
-    sizes = size_tensors(model.graph, facts_of(model)) if names else set()
+    sizes = deciding_shapes(model.graph, facts_of(model)) if names else set()
     return [name for name in names if name in sizes]
-
-
-def _from_sizes_alone(graph: Graph, facts: Mapping[str, Fact]) -> set[str]:
-    """The tensors that are computed from sizes and constants, without the values of any input."""
-    found: set[str] = set()
-    for node in graph.all_nodes():
-        if not node.bodies and all(name in found or facts[name].stored for name in _sources(node, node.result)):
-            found.update(node.outputs)
-    return found
 
 
 def tensor_fault(target: Target, fact: Fact) -> str:
@@ -106,7 +44,7 @@ def _node_fault(target: Target, node: Node, facts: Mapping[str, Fact], needs_sta
     if not takes_operator(target, node.kind):
         return f"cannot compute a size with {node.kind}"
     results = [name for name in node.outputs if name]
-    operands = [] if node.bodies else _sources(node, node.result)
+    operands = [] if node.bodies else value_sources(node, node.result)
     for name in (*operands, *results):
         if fault := tensor_fault(target, facts[name]):
             return fault
@@ -125,11 +63,11 @@ def size_faults(target: Target, model: Model) -> Iterator[tuple[Node, str]]:
     if not _has_limits(target):
         return
     facts = facts_of(model)
-    sizes = size_tensors(model.graph, facts)
+    sizes = deciding_shapes(model.graph, facts)
     if not sizes:
         return
     if target.sizes_from_data:
-        sizes &= _from_sizes_alone(model.graph, facts)
+        sizes &= from_shapes(model.graph, facts)
     nodes = [node for node in model.graph.all_nodes() if not sizes.isdisjoint(node.outputs)]
     # Behind a plugin a rank may be unknown here, and with it the length of a Shape, although the target knows both.
     knows_ranks = all(facts[node.inputs[0]].rank is not None for node in nodes if node.kind == "Shape")
@@ -141,7 +79,7 @@ def size_faults(target: Target, model: Model) -> Iterator[tuple[Node, str]]:
 def size_objections(target: Target, model: Model) -> Iterator[tuple[Node, str, str]]:
     """The node, the sentence and the advice for each fault. A chain of faults is named once, at its last node."""
     faults = dict(size_faults(target, model))
-    feeding_faults = {name for node in faults if node.kind not in _MEASURES for name in node.inputs if name}
+    feeding_faults = {name for node in faults if node.kind not in SHAPE_READERS for name in node.inputs if name}
     for node, fault in faults.items():
         if feeding_faults.isdisjoint(node.outputs):
             yield node, f"{target.title} {fault}", _ADVICE

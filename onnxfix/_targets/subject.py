@@ -12,7 +12,7 @@ from onnx import defs
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
-from onnxfix._graph.index import Surroundings
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Node
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.shapes import listed
@@ -23,9 +23,9 @@ _FORMER_NAMES = {(op, new): old for (op, old), new in MOVED.items()}
 
 
 class Subject(Operands):
-    def __init__(self, node: Node, facts: Mapping[str, Fact], around: Surroundings) -> None:
+    def __init__(self, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> None:
         super().__init__(node, facts)
-        self.around = around
+        self.index = index
 
     def tensor_name(self, name: str) -> str:
         """The tensor given for an input or output, such as "X" or "inputs[1]"; "" if there is none."""

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import map_graphs, prune_orphans
 from onnxfix._graph.facts import Fact
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
@@ -193,8 +192,7 @@ def _is_foldable(node: Node) -> bool:
 def _demanded(model: Model, context: Context) -> set[str]:
     facts = facts_of(model)
     nodes = model.graph.all_nodes()
-    around = Surroundings(model.graph)
-    objections = (each for node in nodes for each in node_objections(context.target, node, facts, around))
+    objections = (each for node in nodes for each in node_objections(context.target, node, facts, model.graph.index))
     return {name for objection in objections for name in objection.constants}
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from onnxfix._graph import dtypes, symbols
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import BROADCASTING, SIZED_BY_VALUES
 
 from .batch_site import Mixed, NodeContext
 
 _TO_THE_END = np.iinfo(np.int64).max
 _ALONG_THE_BATCH = "mixes the samples"
-_VARYING_SIZES = ("NonZero", "NonMaxSuppression", "Unique", "Compress")
 _CHANNELS_FIRST = (
     *("AveragePool", "BatchNormalization", "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace"),
     *("GroupNormalization", "InstanceNormalization", "LRN", "LpPool", "MaxPool", "QLinearConv", "SpaceToDepth"),
@@ -22,10 +22,6 @@ _CHANNELS_FIRST = (
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _FROM_AN_AXIS_ON = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ALONG_AN_AXIS = ("CumSum", "CumProd", "GatherElements", "LpNormalization", "ScatterElements", "TopK")
-_BROADCASTING = (
-    *("Add", "And", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Div", "Equal", "Greater", "GreaterOrEqual"),
-    *("Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "PRelu", "Pow", "Sub", "Sum", "Where", "Xor"),
-)
 # All their tensor operands have the same axes.
 _ALIGNED = ("Concat", "GatherElements", "Scatter", "ScatterElements")
 
@@ -33,12 +29,12 @@ _ALIGNED = ("Concat", "GatherElements", "Scatter", "ScatterElements")
 def require_apart(site: NodeContext) -> None:
     """Raise where shapes alone would not show that a node mixes the samples."""
     node = site.node
-    if node.kind in _VARYING_SIZES:
+    if node.kind in SIZED_BY_VALUES:
         raise Mixed("gives a result whose size depends on the values of all samples")
     first = site.batch.placements.get(node.inputs[0]) if node.inputs else None
     if first and first.axis in _worked_axes(site):
         raise Mixed(_ALONG_THE_BATCH)
-    if node.kind in (*_BROADCASTING, *_ALIGNED, "MatMul"):
+    if node.kind in (*BROADCASTING, *_ALIGNED, "MatMul"):
         runs = {site.batch.placements[name].run for name in site.batched}
         if len(runs - {None}) > 1:
             raise Mixed("mixes the values of different samples")
@@ -313,7 +309,7 @@ def _attention(site: NodeContext) -> Node:
 
 
 _MENDS: dict[str, Callable[[NodeContext], Node]] = {
-    **dict.fromkeys(_BROADCASTING, _broadcasting),
+    **dict.fromkeys(BROADCASTING, _broadcasting),
     **dict.fromkeys(_ALIGNED, _aligned),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
     "Attention": _attention,

@@ -13,6 +13,7 @@ from onnxfix._graph import symbols
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import Facts
 from onnxfix._graph.ir import Graph, Node
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.tensor import Tensor
 
 from .batch_operators import mended, require_apart, with_shared_operands
@@ -172,7 +173,7 @@ class Walk:
             raise Mixed("mixes each sample with every other")
         if not site.batched:
             return Placement(axes[0], None) if axes else None
-        if site.node.kind in ("Shape", "Size"):
+        if site.node.kind in SHAPE_READERS:
             return None
         axis = axes[0] if axes else self._assumed_axis(name, site)
         if shapes_clash(batch.new[name].shape, batch.grown_shape(name, axis)):

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import Namer, prune, read_names
+from onnxfix._graph.extract import between
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Port
-from onnxfix._graph.reach import downstream, upstream
-from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.edit_contract import EditContext, Edited, Excerpt
 from onnxfix._support.errors import InputError
 from onnxfix._support.wording import counted, first_few
@@ -33,7 +28,7 @@ def cut(model: Model, context: EditContext) -> Edited | None:
     last_outputs = _outputs_after(model.graph, options.start_at)
     if not ends and not last_outputs:
         raise InputError("No output comes after the tensors in --start-at.")
-    kept = _between(model, starts, ends or last_outputs)
+    kept = between(model, starts, ends or last_outputs)
     if unused := [name for name in options.start_at if name not in kept.graph.input_names]:
         raise InputError(f"--start-at names {unused[0]!r}, but none of the outputs is computed from it.")
     warnings = []
@@ -41,7 +36,7 @@ def cut(model: Model, context: EditContext) -> Edited | None:
         warnings.append(f"Besides the tensors in --start-at, the model still needs the input {_listed(needed)}.")
     rest = None
     if options.rest is not None:
-        rest = _between(model, [*ends, *starts], last_outputs)
+        rest = between(model, [*ends, *starts], last_outputs)
         warnings += _repeated_work(kept, rest)
         kept = _with_inputs_of(rest, kept, model)
     summary = _summary(model, kept, options.start_at, options.cut_at)
@@ -111,60 +106,12 @@ def _best_known(model: Model, name: str) -> Fact:
 
 
 def _outputs_after(graph: Graph, starts: Collection[str]) -> list[Port]:
-    earlier = upstream(graph, starts) - downstream(graph, starts) | set(starts)
+    earlier = set(graph.index.walk_back(starts)) - graph.index.downstream(starts) | set(starts)
     return [port for port in graph.outputs if port.name not in earlier]
 
 
-def _between(model: Model, starts: Sequence[Port], ends: Sequence[Port]) -> Model:
-    """What it takes to compute `ends`, given `starts` and the model's own inputs. Unread inputs are left out."""
-    graph = model.graph
-    given = {port.name: port for port in starts}
-    constants = {**graph.constants, **_known_without(model, given)}
-    nodes = [node for node in graph.nodes if node.result not in constants]
-    graph = replace(graph, nodes=tuple(nodes), constants=constants, outputs=tuple(ends))
-    graph = prune(_without_writers(graph, given))
-    read = read_names(graph)
-    candidates = given | {port.name: port for port in graph.inputs if port.name not in given}
-    graph = replace(graph, inputs=tuple(port for port in candidates.values() if port.name in read))
-    inner = set(graph.own_names) - {*graph.input_names, *graph.output_names}
-    graph = replace(graph, hints={name: port for name, port in graph.hints.items() if name in inner})
-    used = {node.domain for node in graph.all_nodes()}
-    domains = {name: version for name, version in model.domains.items() if name in used or model.header.functions}
-    listed = tuple(port for port in model.listed_weights if port.name in graph.constants)
-    return replace(model, graph=graph, domains=domains, listed_weights=listed)
-
-
-def _known_without(model: Model, starts: Collection[str]) -> dict[str, Tensor]:
-    """A static size or an empty tensor from before the new start is no reason to keep all that leads to it."""
-    if not starts:
-        return {}
-    later = downstream(model.graph, starts)
-    found = {}
-    for node in model.graph.nodes:
-        fact = facts_of(model)[node.result]
-        if node.result in later or len(node.outputs) > 1:
-            continue
-        if fact.tensor:
-            found[node.result] = fact.tensor
-        elif fact.dtype and 0 in (fact.static_shape or ()):
-            found[node.result] = Tensor(np.zeros(fact.static_shape or (), dtypes.to_numpy(fact.dtype)))
-    return found
-
-
-def _without_writers(graph: Graph, names: Mapping[str, Port]) -> Graph:
-    """A node that is still needed for another result writes these under names that nothing reads."""
-    namer = Namer.for_tensors(graph)
-    nodes = []
-    for node in graph.nodes:
-        if any(name in names for name in node.outputs):
-            outputs = (namer.fresh(f"{name}/~unused") if name in names else name for name in node.outputs)
-            node = replace(node, outputs=tuple(outputs))
-        nodes.append(node)
-    return graph.with_nodes(nodes)
-
-
 def _repeated_work(kept: Model, rest: Model) -> list[str]:
-    varying = downstream(kept.graph, kept.graph.input_names)
+    varying = kept.graph.index.downstream(kept.graph.input_names)
     inner = {node.result for node in kept.graph.nodes if node.result in varying}
     repeated = [node for node in rest.graph.nodes if node.result in inner]
     if not repeated:

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from onnxfix._evaluate.float16.operands import SINGLE_OR_HALF, size_arithmetic
+from onnxfix._evaluate.float16.operands import SINGLE_OR_HALF, short_shape_tensors
 from onnxfix._evaluate.float16.ranges import LARGEST, Ranges
-from onnxfix._graph.edits import Namer, map_graphs, prune, read_names, rename_node
-from onnxfix._graph.index import Surroundings
-from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.edits import map_graphs, prune, read_names, rename_node
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import REARRANGE
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite import Builder, Value
@@ -19,14 +19,8 @@ from onnxfix._rewrite.builder import Workspace
 
 from .hazards import Hazard
 
-# Operators that only move the elements of their first input.
-MOVERS = frozenset(
-    {
-        *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
-        *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"),
-    }
-)
-COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+# Operators that only move the elements of their first input, or put zeros in their place.
+MOVERS = REARRANGE | {"Trilu"}
 
 
 @dataclass(eq=False)
@@ -54,14 +48,14 @@ class RangeAnalysis:
         self.ranges = ranges
         self.facts = facts_of(model)
         self._margin = margin
-        self._around = Surroundings(model.graph)
-        self.space = Workspace(Facts(self.facts), Namer.for_tensors(model.graph))
+        self._index = model.graph.index
+        self.space = Workspace.of(model)
         # The inputs and outputs of the model and of its subgraphs.
         self.ports = {name for graph in model.graph.graphs() for name in (*graph.input_names, *graph.output_names)}
 
     @functools.cached_property
     def sizes(self) -> set[str]:
-        return size_arithmetic(self.model)
+        return short_shape_tensors(self.model)
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """The nodes of these kinds that compute floats."""
@@ -78,11 +72,11 @@ class RangeAnalysis:
 
     def producer(self, name: str, *ops: str) -> Node | None:
         """With `ops`, only a node of those kinds."""
-        node = self._around.producer(name)
+        node = self._index.producer(name)
         return node if node and (not ops or node.kind in ops) else None
 
     def readers(self, name: str) -> list[Node]:
-        return self._around.readers(name)
+        return self._index.readers(name)
 
     def sole_reader(self, name: str) -> Node | None:
         readers = [node for node in self.readers(name) if node.op != "Shape"]

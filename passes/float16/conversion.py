@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.operands import SHAPE_READERS, halved, size_arithmetic
+from onnxfix._evaluate.float16.operands import halved, short_shape_tensors
 from onnxfix._evaluate.float16.ranges import LARGEST
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, prune, read_names, rename
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.tensor import Tensor
 
 # By a tensor's name and a type: the name of its version in that type.
@@ -26,7 +27,7 @@ class Conversion:
         self._facts = facts_of(model)
         self._opset = model.opset
         self._names = Namer.for_tensors(model.graph)
-        self._wide = size_arithmetic(model).union(kept)
+        self._wide = short_shape_tensors(model).union(kept)
         # The name and the type that a tensor is written with, where that is not as before.
         self._written: dict[str, tuple[str, int]] = {}
         self._constants: dict[str, Tensor] = {}

@@ -15,13 +15,14 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Graph, Node, Port
+from onnxfix._graph.op_classes import ROUNDING
 from onnxfix._graph.tensor import Tensor
 
 from .analysis import Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind
 
 _WHOLE_NUMBERS = 2048
-_ROUNDINGS = frozenset({"Ceil", "Floor", "Mod", "Round"})
+_ROUNDINGS = ROUNDING | {"Mod"}
 _WAVES = frozenset({"Cos", "Sin"})
 _ELEMENTWISE = _ROUNDINGS | {"Abs", "Add", "Cast", "Clip", "Div", "Log", "Max", "Min", "Mul", "Neg", "Sqrt", "Sub"}
 # A table is made from every integer up to this size, and must stay level at each power of two beyond.

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
-from onnxfix._evaluate.float16.operands import SHAPE_READERS, halved
+from onnxfix._evaluate.float16.operands import halved
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import SHAPE_READERS
 
 from . import overflows
 from .analysis import RangeAnalysis

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.operands import SHAPE_READERS
 from onnxfix._evaluate.float16.ranges import SAFE
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import rename_node
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
 from onnxfix._graph.tensor import Tensor
 
-from .analysis import COMPARISONS, MOVERS, Mitigation, RangeAnalysis
+from .analysis import MOVERS, Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind
 
 # Two such masks can be added and stay well inside float16.
@@ -145,7 +145,7 @@ def _follow(pending: list[tuple[str, Node]], path: _MaskPath, analysis: RangeAna
         name, node = pending.pop()
         if node.kind in ("Softmax", "Sigmoid"):
             path.softmaxes.append(node)
-        elif node.kind in COMPARISONS and _compares_plainly(node, name, analysis):
+        elif node.kind in ORDERINGS and _compares_plainly(node, name, analysis):
             path.comparisons.append(node)
         elif node.kind in SHAPE_READERS or (node.kind == "Cast" and node.attrs["to"] == dtypes.BOOL):
             continue

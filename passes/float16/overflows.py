@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnxfix._evaluate.float16.operands import SHAPE_READERS
 from onnxfix._evaluate.float16.ranges import SAFE
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
 
-from .analysis import COMPARISONS, MOVERS, RangeAnalysis
+from .analysis import MOVERS, RangeAnalysis
 from .hazards import reaches
 
 # These give for infinity what they give for any huge number.
-_SATURATING = COMPARISONS | SHAPE_READERS | {"Erf", "Sigmoid", "Sign", "Tanh"}
+_SATURATING = ORDERINGS | SHAPE_READERS | {"Erf", "Sigmoid", "Sign", "Tanh"}
 # These do so if they choose another operand.
 _CHOOSING = frozenset({"Clip", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu", "Where"})
 _KEEP_INFINITY = MOVERS | {"Add", "Concat", "Mul", "Neg", "Pad", "Sub"}
@@ -43,7 +43,7 @@ def _is_absorbed(name: str, analysis: RangeAnalysis, steps: int) -> bool:
 def _absorbs(node: Node, name: str, analysis: RangeAnalysis, steps: int) -> bool:
     peak = analysis.ranges.peak
     others = [each for each in node.inputs if each != name]
-    if node.kind in COMPARISONS | {"Add", "Sub"} and any(peak(each) > SAFE for each in others):
+    if node.kind in ORDERINGS | {"Add", "Sub"} and any(peak(each) > SAFE for each in others):
         return False
     if node.kind in _SATURATING or node.result in analysis.sizes:
         return True

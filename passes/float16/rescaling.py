@@ -14,14 +14,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.operands import SHAPE_READERS
 from onnxfix._evaluate.float16.ranges import SMALLEST_NORMAL
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Graph, Node
+from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
 from onnxfix._graph.tensor import Tensor
 
 from . import overflows
-from .analysis import COMPARISONS, MOVERS, Mitigation, RangeAnalysis
+from .analysis import MOVERS, Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind, reaches
 
 # The peak that a large tensor is brought down to, which leaves room for eight times the measured values.
@@ -37,7 +37,7 @@ _LINEAR_IN_FIRST = MOVERS | {
     *("PRelu", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "TopK"),
     *("ArgMax", "ArgMin", *SHAPE_READERS),
 }
-_LINEAR_IN_ALL = COMPARISONS | {"Add", "Concat", "Max", "Mean", "Min", "Sub", "Sum"}
+_LINEAR_IN_ALL = ORDERINGS | {"Add", "Concat", "Max", "Mean", "Min", "Sub", "Sum"}
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Div", "Einsum", "Gemm", "MatMul", "Mul"})
 _NORMALIZATIONS = frozenset(
     {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization", "RMSNormalization"}

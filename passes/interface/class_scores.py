@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.facts import Fact
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._graph.operands import Operands
@@ -25,9 +24,9 @@ def unzip_class_scores(model: Model, context: Context) -> Outcome | None:
     if not maps or not context.allows(Interface.RETYPE):
         return None
     objects = objector(model, context)
-    around = Surroundings(graph)
+    index = graph.index
     facts = facts_of(model)
-    maps = [node for node in maps if objects(node) and not around.readers(node.result)]
+    maps = [node for node in maps if objects(node) and not index.readers(node.result)]
     if not maps:
         return None
     copies = {node: Node("Identity", node.inputs, node.outputs, {}, model.opset, node.name) for node in maps}

@@ -7,7 +7,6 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Burden, Cost
 from onnxfix._graph.dtypes import FLOAT, Array
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Caveats, Context, Outcome
@@ -81,14 +80,14 @@ def described(model: Model, edited: Rewritten, replaced: list[Node], declined: l
 def _weights_beside(model: Model, refused: set[Node]) -> set[Node]:
     """Quantized weights help only beside quantized activations, and alone they make some builders fail."""
     constants = model.graph.all_constants()
-    around = Surroundings(model.graph)
+    index = model.graph.index
     weights = {
         node.result: node
         for node in model.graph.all_nodes()
         if node.kind == "DequantizeLinear" and node.inputs[0] in constants
     }
     activations = (node for node in refused if node.kind == "DequantizeLinear" and node.result not in weights)
-    readers = (reader for node in activations for reader in around.readers(node.result))
+    readers = (reader for node in activations for reader in index.readers(node.result))
     return {weights[name] for reader in readers for name in reader.inputs if name in weights}
 
 

@@ -6,15 +6,13 @@ from collections.abc import Callable
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import SELECT
 from onnxfix._rewrite import Value
 
 from ..editing import Editor
 
-# Each element of their result is an element of an input, or a zero.
-_MOVERS = frozenset(
-    """Clip Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Max MaxPool Min Pad ReduceMax
-    ReduceMin Relu Reshape Resize Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
-)
+# Quantizers leave a Resize on the integers too, although it may interpolate.
+_MOVERS = SELECT | {"Resize"}
 
 
 def is_mover(node: Node) -> bool:

@@ -12,7 +12,6 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT8, UINT8, Array
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
 from onnxfix._pipeline.contract import Context, Outcome
@@ -61,7 +60,7 @@ class _Requantizer:
         self._g = g
         self._context = context
         self._objects = objects
-        self._around = Surroundings(g.graph)
+        self._index = g.graph.index
         self._quantized: dict[str, Value] = {}
         self._real: dict[tuple[str, tuple[str, bytes, str]], Value] = {}
 
@@ -184,7 +183,7 @@ class _Requantizer:
         producer = self._g.producer(result)
         assert producer
         node = replace(producer.node, opset=self._g.node.opset)
-        return not any(node_objections(self._context.target, node, self._g.facts, self._around))
+        return not any(node_objections(self._context.target, node, self._g.facts, self._index))
 
 
 def _shift(old: int, new: int) -> int:

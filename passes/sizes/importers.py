@@ -9,14 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.edits import Namer, map_graphs, rename_node
-from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.edits import map_graphs, rename_node
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Builder, Value
 from onnxfix._rewrite.builder import Workspace
 from onnxfix._support.wording import counted
-from onnxfix._targets.importers import is_raw_source, size_arithmetic, size_faults
+from onnxfix._targets.importers import is_raw_source, needed_at_import, size_faults
 
 from ..repair.node_forms import in_one_opset
 
@@ -26,8 +25,8 @@ def restate_sizes(model: Model, context: Context) -> Outcome | None:
     target = context.target
     if not target.folds_at_import or not any(size_faults(target, model)):
         return None
-    space = Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph))
-    needed = size_arithmetic(model)
+    space = Workspace.of(model)
+    needed = needed_at_import(model)
     uncast = {name for node in model.graph.all_nodes() if node.op != "Cast" for name in node.inputs}
     uncast.update(name for graph in model.graph.graphs() for name in graph.output_names)
     restated: list[Node] = []

@@ -32,10 +32,8 @@ def with_pass(monkeypatch):
         library = contract.built_in()
         pipeline = (Pass("toy", run_it, changes), *library.pipeline)
         monkeypatch.setattr("onnxfix.passes.LIBRARY", replace(library, pipeline=pipeline))
-        contract.built_in.cache_clear()
 
-    yield install
-    contract.built_in.cache_clear()
+    return install
 
 
 def without_last_output(graph):

@@ -29,14 +29,14 @@ def registry(monkeypatch):
 def legalized(text, objects, monkeypatch):
     """For a target that objects wherever `objects(node, around)` holds."""
 
-    def objections(target, node, facts, around):
-        return [Objection(f"no such {node.op}", of_form=True)] if objects(node, around) else []
+    def objections(target, node, facts, index):
+        return [Objection(f"no such {node.op}", of_form=True)] if objects(node, index) else []
 
     monkeypatch.setattr(search, "node_objections", objections)
     return legalize(load(parse(text, opset=29)), Goal(29, resolve("generic")))
 
 
-def is_hard_swish(node, around):
+def is_hard_swish(node, index):
     return node.op == "HardSwish"
 
 
@@ -96,7 +96,7 @@ def test_annotations_that_are_types_work_like_those_that_are_text(registry, monk
         return x + -b
 
     text = "g (float[2] x, float[2] z) => (float[2] y) { y = Sub(x, z) }"
-    result = legalized(text, lambda node, around: node.op == "Sub", monkeypatch)
+    result = legalized(text, lambda node, index: node.op == "Sub", monkeypatch)
     assert [node.op for node in result.model.graph.nodes] == ["Neg", "Add"]
 
 
@@ -139,7 +139,7 @@ def test_a_patch_has_the_caveats_of_inner_rules_and_none_of_failed_tries(registr
         g.narrows_to(dtypes.FLOAT16)
         return g.Relu(x)
 
-    ((_, patch),) = legalized(HARD_SWISH, lambda node, around: node.op != "Relu", monkeypatch).rewrites
+    ((_, patch),) = legalized(HARD_SWISH, lambda node, index: node.op != "Relu", monkeypatch).rewrites
     assert (patch.rule, patch.conditions, patch.narrowed_to) == ("outer", {Condition.FINITE}, {dtypes.FLOAT16})
     assert [cost.why for cost in patch.costs] == ["It is slow."]
 
@@ -185,10 +185,10 @@ def test_producers_follow_the_rewrites_and_forget_failed_tries(registry, monkeyp
 
     chains = {}
 
-    def objects(node, around):
+    def objects(node, index):
         chain = chains[node.op] = []
         name = node.inputs[0]
-        while producer := around.producer(name):
+        while producer := index.producer(name):
             chain.append(producer.op)
             name = producer.inputs[0]
         return node.op in ("HardSwish", "Mish", "Elu")
@@ -206,7 +206,7 @@ def test_an_output_that_nothing_reads_cannot_block_a_rewrite(registry, monkeypat
         return [first, g.Mish(first)]
 
     text = "g (float[2] x) => (float[1] y) { y, unread = Split<num_outputs=2>(x) }"
-    result = legalized(text, lambda node, around: node.op != "Slice", monkeypatch)
+    result = legalized(text, lambda node, index: node.op != "Slice", monkeypatch)
     assert not result.blockers
     assert [(node.op, node.outputs) for node in result.model.graph.nodes] == [("Slice", ("y",))]
 

@@ -7,7 +7,6 @@ import pytest
 import run_examples
 
 from onnxfix import apply_passes
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.reading import read_model
 from onnxfix._targets import catalogue, conditions, examples, families
@@ -27,9 +26,7 @@ def matches_its_example(row):
     restriction = restriction_of(stated, row["ops"].split())
     model = read_model(examples.build(restriction.example).model)
     nodes = [node for node in model.graph.all_nodes() if {node.kind, "*"} & set(restriction.ops)]
-    return any(
-        conditions.hold(Subject(node, facts_of(model), Surroundings(model.graph)), restriction) for node in nodes
-    )
+    return any(conditions.hold(Subject(node, facts_of(model), model.graph.index), restriction) for node in nodes)
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfix._check import valid_inputs
 from onnxfix._check.probes.edge_values import data_inputs
 from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._check.probes.quantized import QuantizedResults
@@ -124,11 +125,11 @@ class RegionComparison:
     def _has_defined_sizes(self, probe: Probe) -> bool:
         nodes = self.trial.old_nodes
         if probe.kind is ProbeKind.EMPTY and any(
-            op_classes.is_undefined_if_empty(node, self.trial.facts) for node in nodes
+            valid_inputs.is_undefined_if_empty(node, self.trial.facts) for node in nodes
         ):
             return False
         shapes = {name: getattr(value, "shape", None) for name, value in probe.feed.items()}
-        return all(op_classes.takes_shapes(node, [shapes.get(name) for name in node.inputs]) for node in nodes)
+        return all(valid_inputs.takes_shapes(node, [shapes.get(name) for name in node.inputs]) for node in nodes)
 
     def _is_taken_by_accident(self, probe: Probe, want: list[Any]) -> bool:
         """The reference evaluator tests no sizes: where onnxruntime would refuse them, it returns nothing."""

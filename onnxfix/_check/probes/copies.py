@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxfix._check import valid_inputs
 from onnxfix._check.probes.edge_sizes import Axis
 from onnxfix._check.trial import Trial
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._graph import dtypes, op_classes
+from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Dim, Fact
 from onnxfix._graph.inference import Facts, facts_of
@@ -36,7 +37,7 @@ class Copies:
         self._trial = trial
         self._real = real
         self._seconds = seconds
-        self._scatters = any(map(op_classes.needs_distinct_indices, trial.old_nodes))
+        self._scatters = any(map(valid_inputs.needs_distinct_indices, trial.old_nodes))
 
     def resized(self, sizes: AxisSizes) -> Feed | None:
         """Inputs of these sizes, with the data still to be drawn. None if the model could not make them."""

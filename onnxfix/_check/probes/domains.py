@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxfix._check import valid_inputs
 from onnxfix._check.origins import Bounds, origins_of
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.dtypes import Array
@@ -79,8 +80,8 @@ def domains(before: Model, after: Model, nodes: Sequence[Node], types: Mapping[s
                 found.update(node.reads)
         return found
 
-    settings = feeding(lambda node, i: op_classes.is_setting(node, i, facts[node.inputs[i]].dtype), op_classes.FIND)
-    ordered = feeding(op_classes.is_undefined_on_nan, op_classes.FIND)
+    settings = feeding(lambda node, i: valid_inputs.is_setting(node, i, facts[node.inputs[i]].dtype), op_classes.FIND)
+    ordered = feeding(valid_inputs.is_undefined_on_nan, op_classes.FIND)
     converted = feeding(lambda node, i: math.isfinite(_magnitude(node, i, facts)), op_classes.FIND)
     divisors = {node.inputs[1] for node in nodes if node.op in ("Div", "Mod")}
     read = {name for node in nodes if node.op not in op_classes.SHAPE_READERS for name in node.reads}

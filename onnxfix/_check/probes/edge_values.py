@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxfix._check import valid_inputs
 from onnxfix._check.probes.domains import Domain
 from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._evaluate.evaluator import Feed
@@ -201,7 +202,7 @@ def recipes(old: Graph, new: Graph, domains: Mapping[str, Domain], rank: int) ->
     floats = [name for name in data if domains[name].is_float]
     integers = [name for name in data if domains[name].dtype in dtypes.INTEGERS]
     is_elementwise = all(node.op in op_classes.ELEMENTWISE | op_classes.COPY for node in old.all_nodes())
-    may_sum = any(map(op_classes.may_sum, old.all_nodes()))
+    may_sum = any(map(valid_inputs.may_sum, old.all_nodes()))
     by_kind = [
         [Recipe(ProbeKind.NOISE, scaled_noise(scale), data) for scale in (30, 1e-3, 4, 0.1)],
         [Recipe(ProbeKind.TIES, _multiples(step, count), data) for step, count in ((0.5, 7), (1, 1), (0.125, 10))],
@@ -296,7 +297,7 @@ def _big_integers(names: Sequence[str], domains: Mapping[str, Domain], may_sum: 
 
 def other_settings(feed: Feed, nodes: Sequence[Node], domains: Mapping[str, Domain]) -> Iterator[Probe]:
     """The feed with one index, count or scale moved a little. The original refuses what is then out of range."""
-    scatters = any(map(op_classes.needs_distinct_indices, nodes))
+    scatters = any(map(valid_inputs.needs_distinct_indices, nodes))
     for name, domain in domains.items():
         if not domain.is_setting or domain.dtype not in dtypes.FLOATS | dtypes.INTEGERS:
             continue

@@ -11,7 +11,8 @@ from onnxfix._check.trial import Trial
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._graph import op_classes
 from onnxfix._graph.dtypes import Array
-from onnxfix._inputs.capture import fragment, runnable
+from onnxfix._graph.extract import fragment
+from onnxfix._inputs.capture import runnable
 
 ONE_STEP = "within one quantization step"
 # In steps: how near to a half a value must lie to count as a tie.

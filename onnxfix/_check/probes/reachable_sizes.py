@@ -15,10 +15,10 @@ from onnxfix._check.probes.copies import tensor_sizes
 from onnxfix._check.probes.edge_sizes import Axis
 from onnxfix._check.probes.edge_values import with_noise
 from onnxfix._check.probes.probe import Probe, ProbeKind
-from onnxfix._check.whole import with_outputs
 from onnxfix._evaluate.crashes import CrashLog
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._graph.caveats import Condition
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.capture import Capture
 from onnxfix._inputs.constraints import Place

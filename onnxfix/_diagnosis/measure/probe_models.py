@@ -14,7 +14,6 @@ from onnxfix._diagnosis.measure.probes import OperatorProbe
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import rename
-from onnxfix._graph.index import Surroundings
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model
 from onnxfix._graph.reading import read_model
@@ -38,7 +37,7 @@ class ProbeModel:
         graph = self.model.graph
         nodes = [node for node in graph.nodes if node.op == self.probe.op]
         node = next((node for node in nodes if node.result == self.probe.output_names[0]), nodes[0])
-        return Subject(node, facts_of(self.model), Surroundings(graph))
+        return Subject(node, facts_of(self.model), graph.index)
 
 
 def stamped(model: Model, target: Target) -> Model:

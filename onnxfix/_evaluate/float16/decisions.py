@@ -14,12 +14,12 @@ import numpy as np
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._evaluate.float16.kernels import is_single
 from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import COMPARISONS, DECIDING, ROUNDING
 
-_FLOAT_DECISIONS = frozenset(
-    {"Ceil", "DynamicQuantizeLinear", "Floor", "Hardmax", "Round", "Sign", "ThresholdedRelu", "Unique"}
-)
-_TO_WHOLE_NUMBERS = frozenset({"Cast", "Ceil", "Floor", "Round"})
-_COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual", "Sign"})
+# TopK's values follow their input smoothly.
+_FLOAT_DECISIONS = (DECIDING - {"TopK"}) | {"DynamicQuantizeLinear"}
+_TO_WHOLE_NUMBERS = ROUNDING | {"Cast"}
+_COMPARISONS = COMPARISONS | {"Sign"}
 # From here on, float16 has no fractions.
 _NO_FRACTIONS = 1024
 # Near ties are rare. If more results than this share change, they were none.

@@ -27,12 +27,13 @@ from onnxfix._evaluate.float16.decisions import (
     magnified,
 )
 from onnxfix._evaluate.float16.kernels import Kernels, is_single, widened
-from onnxfix._evaluate.float16.operands import SHAPE_READERS, Halved, halved, index_arithmetic, size_arithmetic
+from onnxfix._evaluate.float16.operands import Halved, halved, index_arithmetic, short_shape_tensors
 from onnxfix._evaluate.float16.ranges import Ranges
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._graph import schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._inputs.capture import without_plugins
 from onnxfix._support import progress
 
@@ -106,7 +107,7 @@ class _Lockstep:
         self._kernels = Kernels(model, simulator.seconds)
         self._constants = model.graph.all_constants()
         facts = facts_of(model)
-        wide = size_arithmetic(model).union(kept)
+        wide = short_shape_tensors(model).union(kept)
         nodes = model.graph.all_nodes()
         self._halved = {node.result: Halved() if node.result in wide else halved(node, facts) for node in nodes}
         self._indices = index_arithmetic(model)

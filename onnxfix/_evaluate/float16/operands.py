@@ -9,10 +9,9 @@ from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.shape_tensors import from_shapes
 
 SINGLE_OR_HALF = (dtypes.FLOAT, dtypes.FLOAT16)
-# These read only the shape of their input.
-SHAPE_READERS = frozenset({"Shape", "Size"})
 # Their scales are often too small for float16.
 QUANTIZERS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"})
 # Inputs that are settings. Runtimes read them as float32, whatever the specification allows.
@@ -52,16 +51,10 @@ def halved(node: Node, facts: Mapping[str, Fact]) -> Halved:
     return Halved(frozenset(inputs), frozenset(outputs))
 
 
-def size_arithmetic(model: Model) -> set[str]:
+def short_shape_tensors(model: Model) -> set[str]:
     """The small tensors that are computed from sizes alone. Runtimes compute those apart, and never in float16."""
     facts = facts_of(model)
-    found: set[str] = set()
-    for node in _in_order(model.graph):
-        read = [name for name in node.inputs if name and not facts[name].stored]
-        is_from_sizes = found.issuperset(read) and not node.bodies and _is_short(facts[node.result])
-        if node.op in SHAPE_READERS or is_from_sizes:
-            found.update(node.outputs)
-    return found - {""}
+    return from_shapes(model.graph, facts, lambda node: _is_short(facts[node.result]))
 
 
 def index_arithmetic(model: Model) -> set[str]:

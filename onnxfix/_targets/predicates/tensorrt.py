@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import read_names
 from onnxfix._graph.facts import INVENTED, Dim, shapes_clash
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
-from onnxfix._targets.shape_tensors import size_operands, size_tensors
+from onnxfix._graph.shape_tensors import deciding_shapes, size_operands
 from onnxfix._targets.subject import Subject
 
 PARSER_FORMS: dict[str, Callable[[Subject], bool]] = {}
@@ -132,7 +133,7 @@ def body_reads_scalar_counter(node: Operands) -> bool:
 @_form
 def sizes_from_loop_state(node: Operands) -> bool:
     body = node.node.attrs["body"]
-    return not size_tensors(body, node.facts).isdisjoint(body.input_names)
+    return not deciding_shapes(body, node.facts).isdisjoint(body.input_names)
 
 
 @_form
@@ -144,8 +145,8 @@ def size_from_float_input(node: Subject) -> bool:
     while pending:
         name = pending.pop()
         fact = node.facts[name]
-        producer = node.around.producer(name)
-        if fact.tensor or (producer and producer.kind in ("Shape", "Size")):
+        producer = node.index.producer(name)
+        if fact.tensor or (producer and producer.kind in SHAPE_READERS):
             continue
         if fact.static_shape is None or (producer and producer.kind not in _HOST_OPERATORS.split()):
             return False

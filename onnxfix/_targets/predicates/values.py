@@ -53,8 +53,8 @@ def _factors(node: Subject) -> list[Fact]:
     """The bytes that a product multiplies bytes by."""
     data, *others = node.node.inputs
     factor = others[2] if node.node.op.startswith("QLinear") else others[0]
-    factors = bytes_behind(factor, node.facts, node.around.producer)
-    return factors if factors and bytes_behind(data, node.facts, node.around.producer) else []
+    factors = bytes_behind(factor, node.facts, node.index.producer)
+    return factors if factors and bytes_behind(data, node.facts, node.index.producer) else []
 
 
 def bytes_times_full_int8(node: Subject) -> bool:
@@ -68,28 +68,28 @@ def bytes_times_uint8(node: Subject) -> bool:
 
 def nan_may_arrive(node: Subject) -> bool:
     """The first input is anything but Where(Equal(x, x), x, constant)."""
-    choice = node.around.producer(node.node.inputs[0])
+    choice = node.index.producer(node.node.inputs[0])
     if choice is None or choice.kind != "Where":
         return True
     condition, value, stand_in = choice.inputs
-    test = node.around.producer(condition)
+    test = node.index.producer(condition)
     return not (test and test.kind == "Equal" and set(test.inputs) == {value} and node.facts[stand_in].stored)
 
 
 def overflow_would_show(node: Subject) -> bool:
     """No Clip keeps the exponential finite, and not only a Tanh reads the result, which makes 1 of infinity."""
-    clip = node.around.producer(node.node.inputs[0])
+    clip = node.index.producer(node.node.inputs[0])
     if clip and clip.kind == "Clip":
-        highest = Subject(clip, node.facts, node.around).entries("max") or [None]
+        highest = Subject(clip, node.facts, node.index).entries("max") or [None]
         if highest[0] is not None and highest[0] <= LARGEST_EXPONENT:
             return False
     result = node.node.result
-    return node.around.is_output(result) or {reader.kind for reader in node.around.readers(result)} != {"Tanh"}
+    return node.index.is_output(result) or {reader.kind for reader in node.index.readers(result)} != {"Tanh"}
 
 
 def rounds_a_quotient(node: Subject) -> bool:
     """Of float32. The reciprocal of a power of two is exact."""
-    division = node.around.producer(node.node.inputs[0])
+    division = node.index.producer(node.node.inputs[0])
     if division is None or division.kind != "Div" or node.input(0).dtype != dtypes.FLOAT:
         return False
     if node.node.op == "Cast" and node.output().dtype not in dtypes.INTEGERS:
@@ -102,7 +102,7 @@ def shift_not_clipped(node: Subject) -> bool:
     """An amount that may be negative, or reach the width of the type."""
     width = dtypes.bits(node.input(0).dtype)
     amounts = [node.input(1)]
-    clip = node.around.producer(node.node.inputs[1])
+    clip = node.index.producer(node.node.inputs[1])
     if clip and clip.kind == "Clip" and len(clip.inputs) == 3:
         amounts = [node.facts[name] for name in clip.inputs[1:]]
     return not all(fact.tensor and ((fact.tensor.array >= 0) & (fact.tensor.array < width)).all() for fact in amounts)
@@ -110,7 +110,7 @@ def shift_not_clipped(node: Subject) -> bool:
 
 def overlap_threshold_as_given(node: Subject) -> bool:
     name = node.tensor_name("iou_threshold")
-    producer = node.around.producer(name)
+    producer = node.index.producer(name)
     return not any(f"/~{RAISED}" in each for each in (name, *(producer.inputs if producer else ())))
 
 
@@ -124,7 +124,7 @@ def follows_reduced_sequences(node: Subject) -> bool:
         if step.kind.startswith(("Reduce", "Global")):
             shape = node.facts[computed[0]].shape or ()
             return len(shape) == 3 and shape[0] != 1
-        step = node.around.producer(computed[0])
+        step = node.index.producer(computed[0])
     return False
 
 

@@ -7,14 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.op_classes import REARRANGE, ROUNDING
 from onnxfix._targets.subject import Subject
 
-_ROUNDING = frozenset({"Ceil", "Floor", "Round", "Sign"})
+_ROUNDING = ROUNDING | {"Sign"}
 # Given whole numbers in their first inputs, or in all, these give whole numbers.
-_KEEPING_FIRST = frozenset(
-    """Abs Cast Expand Flatten Gather GatherElements Identity Neg ReduceMax ReduceMin ReduceSum Relu Reshape Slice
-    Squeeze Tile Transpose Unsqueeze""".split()  # noqa: SIM905
-)
+_KEEPING_FIRST = REARRANGE | {"Abs", "Cast", "Neg", "ReduceMax", "ReduceMin", "ReduceSum", "Relu"}
 _KEEPING_ALL = frozenset({"Add", "Clip", "Concat", "MatMul", "Max", "Min", "Mod", "Mul", "Sub", "Where"})
 _DEEPEST = 12
 
@@ -25,7 +23,7 @@ def _is_whole(node: Subject, name: str, depth: int = 0) -> bool:
         return True
     if fact.tensor:
         return bool(np.all(fact.tensor.array == np.trunc(fact.tensor.array)))
-    producer = node.around.producer(name)
+    producer = node.index.producer(name)
     if producer is None or depth == _DEEPEST:
         return False
     if producer.kind in _KEEPING_FIRST | _KEEPING_ALL:

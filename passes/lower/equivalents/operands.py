@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.op_classes import BROADCASTING
 from onnxfix._rewrite import BOOL, F32, I32, Builder, Case, Outputs, Stage, Value, applies, const, lower, weights
 
-BROADCASTING = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean
-Min Mod Mul Or Pow PRelu Sub Sum Where Xor"""
 _WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
 
 Changes = dict[str, Any]
@@ -171,7 +170,7 @@ def as_they_are(g: Builder, results: list[Value]) -> list[Value]:
 
 
 @lower(
-    f"{BROADCASTING} MatMul",
+    BROADCASTING | {"MatMul"},
     Case(F32(2, 3, 4), F32(4), op="Add"),
     Case(BOOL(3), F32(2, 3), const(1.5), op="Where"),
     Case(F32(2, 3, 4), weights(4, 5), op="MatMul", static=(2,)),

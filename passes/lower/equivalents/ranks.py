@@ -11,18 +11,20 @@ import numpy as np
 
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Shape
+from onnxfix._graph.op_classes import BROADCASTING, REDUCTIONS, UNARY, operators
 from onnxfix._rewrite import F32, Builder, Case, Declined, Outputs, Stage, Value, applies, lower, weights
 
 from ...idioms import as_result, expanded, in_shape, static_shape
-from .operands import BROADCASTING, again, as_they_are
+from .operands import again, as_they_are
 
-_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
-HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus
-Softsign Sqrt Swish Tan Tanh ThresholdedRelu"""
-_ALONG_ONE_AXIS = "ArgMax ArgMin Concat CumSum Gather Hardmax LogSoftmax LpNormalization Softmax Split TopK"
-_REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-ReduceSumSquare"""
-OPS = f"{_UNARY} {BROADCASTING} {_ALONG_ONE_AXIS} {_REDUCTIONS} LayerNormalization MatMul Pad Slice Tile Transpose"
+_ALONG_ONE_AXIS = operators("ArgMax ArgMin Concat CumSum Gather Hardmax LogSoftmax LpNormalization Softmax Split TopK")
+_OPS = (
+    UNARY
+    | BROADCASTING
+    | REDUCTIONS
+    | _ALONG_ONE_AXIS
+    | operators("LayerNormalization MatMul Pad Slice Tile Transpose")
+)
 _IMAGE_RANK = 4
 
 
@@ -42,7 +44,7 @@ class _Grouping:
 
 def _data(g: Builder) -> list[Value]:
     """The operands that are reshaped."""
-    is_all = g.node.op in (*BROADCASTING.split(), "Concat", "MatMul")
+    is_all = g.node.op in (*BROADCASTING, "Concat", "MatMul")
     return [value for value in g.inputs[: None if is_all else 1] if value]
 
 
@@ -73,9 +75,9 @@ def _treatments(g: Builder, rank: int) -> list[Hashable]:
     """Equal for neighbouring axes that can be merged. An axis that must stay alone has its own number."""
     op = g.node.op
     axes = range(rank)
-    if op in _UNARY.split():
+    if op in UNARY:
         return ["any"] * rank
-    if op in (*BROADCASTING.split(), "MatMul"):
+    if op in (*BROADCASTING, "MatMul"):
         shapes = [_aligned(value, rank) for value in _data(g)]
         broadcast: list[Hashable] = [tuple(shape[axis] == 1 for shape in shapes) for axis in axes]
         # A size that is not known could be 1 in one operand alone.
@@ -90,7 +92,7 @@ def _treatments(g: Builder, rank: int) -> list[Hashable]:
         amounts = _constant(g, "pads") if op == "Pad" else [count - 1 for count in _constant(g, "repeats")]
         return [axis if any(amounts[axis::rank]) else "kept" for axis in axes]
     named = _axes(g, rank)
-    if op in _REDUCTIONS.split():
+    if op in REDUCTIONS:
         return ["reduced" if axis in named else "kept" for axis in axes]
     if op == "LayerNormalization":
         applies(all((value.rank <= rank - named[0]) for value in g.inputs[1:] if value))
@@ -139,9 +141,9 @@ def _regrouped_operands(g: Builder, grouping: _Grouping, rank: int) -> dict[str,
         return {"pads": grouping.per_group(pads[:rank], 0) + grouping.per_group(pads[rank:], 0)}
     if op == "Tile":
         return {"repeats": grouping.per_group(_constant(g, "repeats"), 1)}
-    if op in (*_ALONG_ONE_AXIS.split(), "LayerNormalization"):
+    if op in (*_ALONG_ONE_AXIS, "LayerNormalization"):
         return {"axis": grouping.position(_axes(g, rank)[0])}
-    if op in (*_REDUCTIONS.split(), "Slice"):
+    if op in (*REDUCTIONS, "Slice"):
         axes = list(dict.fromkeys(map(grouping.position, _axes(g, rank))))
         return {"axes": g.const(axes, g.operands.input(1).dtype or dtypes.INT64)}
     return {}
@@ -180,7 +182,7 @@ _CASES = (
 )
 
 
-@lower(OPS, *_CASES, stage=Stage.SPELLING, ignores="*", priority=10)
+@lower(_OPS, *_CASES, stage=Stage.SPELLING, ignores="*", priority=10)
 def lower_rank(g: Builder) -> Outputs:
     """Merge the axes that the node treats alike, between two Reshapes."""
     applies(max(value.rank for value in _data(g)) > 2)
@@ -188,7 +190,7 @@ def lower_rank(g: Builder) -> Outputs:
 
 
 @lower(
-    OPS,
+    _OPS,
     *_CASES,
     Case(F32(3, 4), op="Softmax", axis=0, static=(1,)),
     Case(F32(5), F32(5), op="Mul"),
@@ -201,7 +203,7 @@ def rank_four(g: Builder) -> Outputs:
     return in_rank(g, _IMAGE_RANK)
 
 
-@lower(_UNARY, Case(F32(), op="Erf"), Case(F32(), op="LeakyRelu", alpha=0.3), ignores="*")
+@lower(UNARY, Case(F32(), op="Erf"), Case(F32(), op="LeakyRelu", alpha=0.3), ignores="*")
 def scalar_as_matrix(g: Builder, x: Value) -> Value:
     """Apply an element-wise function to a matrix of one element."""
     applies(x.fact.rank == 0)

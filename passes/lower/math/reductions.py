@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.op_classes import REDUCTIONS
 from onnxfix._rewrite import (
     F16,
     F32,
@@ -26,17 +27,13 @@ from onnxfix._rewrite import (
 
 from ...idioms import END, arange, concat, dim, dims, extreme, filled, flip, largest_finite, scalar, take, widened
 
-_ALL = (
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
-)
-
 # These cover a length of 2^30, with shifts that fit int32.
 _RADIX = 8
 _ROUNDS = 10
 
 
 @lower(
-    _ALL,
+    REDUCTIONS,
     *(Case(F32(2, 3), noop_with_empty_axes=1, op=op) for op in ("ReduceSum", "ReduceL2", "ReduceSumSquare")),
     ignores=["keepdims"],
     priority=50,
@@ -50,7 +47,7 @@ def reduce_nothing(g: Builder, x: Value, axes: list[int] | None, noop_with_empty
     return g.op(step, x) if step else x
 
 
-@lower(_ALL, Case(F32(2, 3), const([], "int64"), op="ReduceSum"), ignores="*", priority=40)
+@lower(REDUCTIONS, Case(F32(2, 3), const([], "int64"), op="ReduceSum"), ignores="*", priority=40)
 def reduce_without_empty_axes(g: Builder, axes: list[int] | None) -> Outputs:
     """Leave out an empty list of axes, which means the same as none."""
     applies(axes == [])
@@ -58,7 +55,7 @@ def reduce_without_empty_axes(g: Builder, axes: list[int] | None) -> Outputs:
 
 
 @lower(
-    _ALL.replace("ReduceMean ", ""),
+    REDUCTIONS - {"ReduceMean"},
     *(Case(F32(2, 0, 3), [1], op=op, static=True) for op in ("ReduceMax", "ReduceProd", "ReduceL2", "ReduceLogSum")),
     ignores="*",
     priority=30,

@@ -7,12 +7,10 @@ import math
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.op_classes import REDUCTIONS
 from onnxfix._rewrite import F32, Builder, Case, Condition, Value, applies, lower
 
 from ...idioms import as_result, in_shape, static_shape, transpose
-
-_REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-ReduceSumSquare"""
 
 
 def _rows(g: Builder, x: Value, axes: list[int] | None) -> Value:
@@ -26,7 +24,7 @@ def _rows(g: Builder, x: Value, axes: list[int] | None) -> Value:
 
 
 @lower(
-    _REDUCTIONS,
+    REDUCTIONS,
     Case(F32(2, 3, 4, 5), [0, 2], op="ReduceMax", static=True),
     Case(F32(2, 3), [0, 1], keepdims=0, op="ReduceSum", static=True),
     ignores="*",

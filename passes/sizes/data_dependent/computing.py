@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.op_classes import BROADCASTING, UNARY
 from onnxfix._rewrite import Burden, Condition, Value, require
 
 from ...idioms import extreme, scalar
@@ -12,14 +13,10 @@ from .counts import Count
 from .flow import Flow, Results, handles
 from .padded import Padded, counted, first_rows, in_common_rows, kept_so_far, masked, require_whole
 
-_ELEMENT_WISE = """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
-Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf
-IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink
-Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"""
 _ALL_ROWS = "{} now runs on every row that could be selected, and not only on those that are."
 
 
-@handles(_ELEMENT_WISE)
+@handles(UNARY | BROADCASTING | {"Identity"})
 def element_wise(flow: Flow) -> Results:
     g = flow.g
     operands = [flow.operand(index) for index in range(len(g.node.inputs))]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from onnxfix._graph.dtypes import INT32, Array
+from onnxfix._graph.op_classes import Operators, operators
 from onnxfix._rewrite import Value, require
 
 from ...editing import Editor
@@ -25,9 +26,9 @@ _H = TypeVar("_H", bound=Handler)
 HANDLERS: dict[str, Handler] = {}
 
 
-def handles(ops: str) -> Callable[[_H], _H]:
+def handles(ops: Operators) -> Callable[[_H], _H]:
     def register(handler: _H) -> _H:
-        HANDLERS.update(dict.fromkeys(ops.split(), handler))
+        HANDLERS.update(dict.fromkeys(operators(ops), handler))
         return handler
 
     return register

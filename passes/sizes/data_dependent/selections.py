@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT32, INT64
+from onnxfix._graph.op_classes import RESHAPES
 from onnxfix._rewrite import Builder, Burden, Condition, Value, require
 from onnxfix._support.limits import UNROLLED_STEPS
 
@@ -18,7 +19,6 @@ from .suppression import suppress
 
 # Exporters compute one mask twice, with at most a few nodes.
 _COMPARED_DEPTH = 4
-_RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def _identity_of(g: Builder, x: Value, depth: int = _COMPARED_DEPTH) -> Hashable:
@@ -47,7 +47,7 @@ def is_set(g: Builder, x: Value) -> Value:
 
 def _unshaped(g: Builder, x: Value) -> Value:
     """The tensor that has x's elements in the same order, before any change of shape alone."""
-    while (producer := g.producer(x)) and producer.node.kind in _RESHAPING:
+    while (producer := g.producer(x)) and producer.node.kind in RESHAPES:
         x = g.value(producer.node.inputs[0])
     return x
 

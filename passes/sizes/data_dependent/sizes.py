@@ -16,6 +16,7 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
+from onnxfix._graph.op_classes import REARRANGE
 from onnxfix._rewrite import Builder, Value
 
 from ...editing import Editor
@@ -23,8 +24,8 @@ from ...idioms import take
 from .counts import Count
 
 _SMALL_ELEMENTS = 64
-# They rearrange their first input, or for Concat all of them.
-_MOVERS = ("Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+# They rearrange their first input, or for Concat all of them, into a result that is small too.
+_MOVERS = (REARRANGE - {"Compress", "Expand", "Tile"}) | {"Concat"}
 
 
 def _equal(first: Count, second: Count) -> Count:

@@ -9,7 +9,9 @@ import numpy as np
 
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.shape_tensors import size_operands
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Declined, Outputs, Value, require
 
@@ -25,13 +27,6 @@ from .sizes import followed
 __all__ = ["computing", "indexing", "shaping", "without_selections"]
 
 NAME = "fixed-sizes"
-# The positions of the inputs that decide the sizes of an operator's result.
-_SIZE_OPERANDS = {
-    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), (1,)),
-    **dict.fromkeys(("Resize", "Slice", "Upsample"), (1, 2, 3, 4)),
-    "ConstantOfShape": (0,),
-    "Range": (0, 1, 2),
-}
 
 
 @dataclass
@@ -138,10 +133,10 @@ class _Walk:
     def _results(self, node: Node) -> Outputs | None:
         flow = self._flow
         reads_padded = any(name in flow.padded for name in node.reads)
-        if node.kind in ("Shape", "Size"):
+        if node.kind in SHAPE_READERS:
             return [self._sizes_of(flow.padded[node.inputs[0]])] if reads_padded else None
-        size_operands = [node.inputs[index] for index in _SIZE_OPERANDS.get(node.kind, ()) if index < len(node.inputs)]
-        if not (reads_padded or node.result in self._plan.chosen or any(map(flow.is_followed, size_operands))):
+        sizes = [] if node.bodies else size_operands(node, self._g.facts)
+        if not (reads_padded or node.result in self._plan.chosen or any(map(flow.is_followed, sizes))):
             return self._on_counts(node)
         require(node.kind in HANDLERS, "the rewrite does not handle that operator")
         results = [self._settled(result) for result in HANDLERS[node.kind](flow)]

@@ -9,8 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.edits import Namer, map_graphs, prune_orphans, rename_node
-from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.edits import map_graphs, prune_orphans, rename_node
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.contract import Caveats, Context, Outcome
@@ -59,7 +58,7 @@ class _Restater:
         self._target = target
         self._faulty = faulty
         self._tracer = Tracer(model, target)
-        self._space = Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph))
+        self._space = Workspace.of(model)
         self.integers = IntegerForms()
         self.results: list[str] = []
 

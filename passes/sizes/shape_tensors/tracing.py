@@ -15,6 +15,7 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT64, Array
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.op_classes import REARRANGE, SIZED_BY_VALUES
 from onnxfix._graph.operands import Operands
 from onnxfix._rewrite import Declined, applies
 from onnxfix._targets.shape_tensors import tensor_fault
@@ -29,8 +30,7 @@ _MOST_CANDIDATES = 16
 
 # Operators that only move elements, and the inputs that those come from.
 _MOVES = {
-    **dict.fromkeys(("Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"), (0,)),
-    **dict.fromkeys(("Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"), (0,)),
+    **dict.fromkeys((REARRANGE - SIZED_BY_VALUES) | {"Trilu"}, (0,)),
     **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), (0, 2)),
     "Concat": range(_MOST_ELEMENTS),
 }
@@ -49,7 +49,7 @@ class Tracer:
     def __init__(self, model: Model, target: Target) -> None:
         self._target = target
         self._facts = facts_of(model)
-        self._producers = {name: node for node in model.graph.all_nodes() for name in node.outputs}
+        self._index = model.graph.index
         self._traced: dict[str, Array] = {}
 
     def results(self, node: Node) -> list[Array]:
@@ -78,10 +78,10 @@ class Tracer:
             terms = [constant(value, fact.dtype) for value in fact.tensor.array.ravel()]
         elif not tensor_fault(self._target, fact):
             terms = [self._element(name, position) for position in range(int(np.prod(shape)))]
-        else:
-            applies(name in self._producers)
-            producer = self._producers[name]
+        elif producer := self._index.producer(name):
             return self.results(producer)[producer.outputs.index(name)]
+        else:
+            raise Declined
         return np.array(terms, object).reshape(shape)
 
     def _element(self, name: str, position: int) -> Term:
