@@ -19,6 +19,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import judge as independent
+import onnx
+
 from onnxfix import UnsupportedError, apply_passes
 from onnxfix._diagnosis.measure.probe_models import stamped
 from onnxfix._evaluate.tolerance import Tolerance
@@ -77,23 +80,44 @@ def contradictions(name: str, python: str | None = None, only: str = "") -> Iter
             yield f"{name} gets this right, though it {restriction.why}: {restriction.example}"
 
 
-def judged_repair(judge: Judge, name: str, text: str) -> Judgement | None:
-    """What the runtime does with the repaired example. None if onnxfix refuses it, or removes an output."""
+def repair_of(name: str, text: str, is_checked: bool = False) -> onnx.ModelProto | None:
+    """None if onnxfix refuses the example, or removes an output."""
     try:
-        result = apply_passes(examples.build(text).model, name, no_verify=True)
+        result = apply_passes(examples.build(text).model, name, no_verify=not is_checked)
     except UnsupportedError:
         return None
-    if result.report["removed_outputs"]:
-        return None
-    return judge.judge(replace(candidate_of(judge, text), model=read_model(result.model)))
+    return None if result.report["removed_outputs"] else result.model
+
+
+def judged_repair(judge: Judge, name: str, text: str) -> Judgement | None:
+    """What the runtime does with the repaired example, by onnxfix's own comparison, which excuses tipped ties."""
+    repaired = repair_of(name, text)
+    return None if repaired is None else judge.judge(replace(candidate_of(judge, text), model=read_model(repaired)))
 
 
 def failed_repairs(name: str, python: str | None = None) -> Iterator[str]:
-    """The examples that onnxfix repairs, and that the runtime then still gets wrong."""
+    """The examples that onnxfix repairs, and that the runtime then still gets wrong, by the independent judge."""
+    target = catalogue.resolve(name)
     with judge_for(name, python) as judge:
-        for text in (each.example for each in catalogue.resolve(name).restrictions if not each.warns):
-            if (judgement := judged_repair(judge, name, text)) and judgement.symptom:
-                yield f"{name} fails on the repair of {text}: {judgement.said}"
+        for text in (each.example for each in target.restrictions if not each.warns):
+            if (repaired := repair_of(name, text)) is None:
+                continue
+            example = examples.build(text)
+            inputs = list(example.inputs.values())
+            answer = judge.runtime.run(read_model(repaired), [independent.feed_for(repaired, inputs)])
+            failure = answer.said if answer.symptom else None
+            if answer.results and (want := independent.isolated(functools.partial(_outputs, example.model, inputs))):
+                failure = independent.difference(answer.results[0], want, 100 if target.computes_in else 1)
+            # The check is slow, so it is asked only whether it would have let a failure through.
+            if failure is not None and repair_of(name, text, is_checked=True):
+                yield f"{name} fails on the repair of {text}: {failure}"
+
+
+def _outputs(model: onnx.ModelProto, inputs: list[Any]) -> list[Any] | None:
+    try:
+        return independent.run(model, inputs)
+    except Exception:
+        return None  # Only the runtime's acceptance can be tested then.
 
 
 def print_spans(family: families.Family, interpreters: Mapping[str, str], only: str) -> None:

@@ -17,14 +17,20 @@ from onnxfix._files.load import load
 from onnxfix._graph import schemas
 from onnxfix._graph.writing import write_model
 from onnxfix._pipeline.options import Options
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.cases import Case
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import rules
 from onnxfix._runtimes.runtime import connect
 from onnxfix._targets import catalogue, examples
 
 NEWEST = catalogue.resolve("opencv")
 GENERIC = catalogue.resolve("generic")
-FIRST_CASES = {rule.name: rule for rule in reversed(rules().lowerings) if rule.cases and not rule.cases[0].declines}
+FIRST_CASES = {
+    rule.name: rule
+    for rule in sorted(rules().lowerings, key=lambda rule: rule.priority)
+    if rule.cases and isinstance(rule.cases[0], Case) and not rule.cases[0].declines
+}
 # Its case has activations that OpenCV lacks.
 REFUSED_RULES = {"recurrent-by-direction"}
 
@@ -83,11 +89,12 @@ def test_no_repaired_example_fails_in_opencv():
     assert list(run_examples.failed_repairs("opencv")) == []
 
 
-def test_opencv_computes_repaired_random_graphs():
+def test_opencv_computes_repaired_random_graphs(opencv):
     texts = [random_graphs.example(random_graphs.steps_of(seed, 8)) for seed in range(40)]
-    with run_examples.judge_for("opencv") as judge:
-        judgements = [run_examples.judged_repair(judge, "opencv", text) for text in texts]
-    assert [each.said for each in judgements if each.symptom or not each.has_run] == []
+    for example in map(examples.build, texts):
+        inputs = list(example.inputs.values())
+        repaired = apply_passes(example.model, "opencv", no_verify=True).model
+        assert_close(opencv(repaired, inputs), run(example.model, *inputs))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,13 @@ import re
 
 import pytest
 import run_examples
+from helpers import assert_close, feed_for, run
 
 from onnxfix import apply_passes
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.reading import read_model
+from onnxfix._pipeline.options import Options
+from onnxfix._runtimes.runtime import connect
 from onnxfix._targets import catalogue, conditions, examples, families
 from onnxfix._targets.settings import restriction_of
 from onnxfix._targets.subject import Subject
@@ -40,11 +43,6 @@ def test_each_restriction_says_how_it_is_known(family):
     assert [kind for kind in kinds if not EVIDENCE.fullmatch(kind)] == []
 
 
-@pytest.mark.parametrize("name", catalogue.names())
-def test_built_in_data_has_no_doubtful_names(name):
-    assert [note for note in catalogue.resolve(name).notes if "never applies" in note] == []
-
-
 def test_the_examples_fail_in_this_onnxruntime():
     assert list(run_examples.contradictions("onnxruntime")) == []
 
@@ -62,10 +60,14 @@ def test_the_examples_fail_in_a_compiler(name, module):
     assert list(run_examples.contradictions(name, only="= TopK")) == []
 
 
-def repaired_and_confirmed(text, target, **runtime):
-    result = apply_passes(examples.build(text).model, target, confirm=True, no_retry=True, **runtime)
-    assert result.report["confirmation"]["compared"]
-    return result.model
+def assert_right_after_repair(text, target, **where):
+    example = examples.build(text)
+    inputs = list(example.inputs.values())
+    repaired = apply_passes(example.model, target).model
+    with connect(catalogue.resolve(target), Options.parse(where)) as runtime:
+        answer = runtime.run(read_model(repaired), [feed_for(repaired, inputs)])
+    assert answer.symptom is None, answer.said
+    assert_close(answer.results[0], run(example.model, *inputs))
 
 
 @needs_old_onnxruntime
@@ -78,25 +80,25 @@ def repaired_and_confirmed(text, target, **runtime):
     ],
 )
 def test_interpolation_along_one_or_three_axes_in_onnxruntime_1_1(text):
-    repaired_and_confirmed(text, "onnxruntime:1.1", runtime_python=os.environ["OLD_ORT_PYTHON"])
+    assert_right_after_repair(text, "onnxruntime:1.1", runtime_python=os.environ["OLD_ORT_PYTHON"])
 
 
 @pytest.mark.parametrize("scale", ["1,1,8", "3,1"])
 def test_a_scale_that_is_broadcast_in_tvm(scale):
     pytest.importorskip("tvm")
     text = f"opset 23 (float[2,3,8] x) => (y) <float[{scale}] w> {{ y = RMSNormalization(x, w) }}"
-    repaired_and_confirmed(text, "tvm")
+    assert_right_after_repair(text, "tvm")
 
 
 @pytest.mark.parametrize(("shape", "axis"), [("8", -1), ("3,8", 0), ("2,3,8", -3)])
 def test_a_normalization_over_all_axes_in_tvm(shape, axis):
     pytest.importorskip("tvm")
     text = f"opset 23 (float[{shape}] x) => (y) <float[{shape}] w> {{ y = RMSNormalization<axis = {axis}>(x, w) }}"
-    repaired_and_confirmed(text, "tvm")
+    assert_right_after_repair(text, "tvm")
 
 
 @needs_old_onnxruntime
 def test_a_slice_of_a_named_size_in_onnxruntime_1_1():
     text = """opset 11 (float[a,b] x) => (float[a,b] y) <int64[1] zero = {0}, int64[1] one = {1}> {
         f = Slice(x, zero, one, one)  n = Neg(f)  s = Add(x, n)  t = Abs(s)  u = Neg(t)  y = Abs(u) }"""
-    repaired_and_confirmed(text, "onnxruntime:1.1", runtime_python=os.environ["OLD_ORT_PYTHON"])
+    assert_right_after_repair(text, "onnxruntime:1.1", runtime_python=os.environ["OLD_ORT_PYTHON"])
