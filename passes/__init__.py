@@ -3,7 +3,7 @@
 from onnxfix._pipeline.contract import Alias, Library, Pass, When
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface
-from onnxfix._rewrite.registry import import_all
+from onnxfix._support.listing import import_all
 
 from . import element_types, legalize
 from .cleanup.fold import fold_after_lowering, fold_constants

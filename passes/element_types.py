@@ -11,14 +11,17 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import map_graphs, rename_node
+from onnxfix._graph.caveats import Caveats
+from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
-from onnxfix._pipeline.contract import Caveats, Context, Outcome, Part
+from onnxfix._pipeline.contract import Context, Outcome, Part
 from onnxfix._pipeline.interface import Interface
-from onnxfix._rewrite import Builder
-from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.builder import Outputs
+from onnxfix._rewrite.declining import applies
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter
 from onnxfix._targets.objections import QUANTIZERS, Problem, node_objections
 
 from .interface.port_types import CARRIERS, with_port_types
@@ -131,22 +134,18 @@ class _Carrier:
         self._model = model
         self._carriers = carriers
         self._old = facts_of(model)
-        carried = {
-            name: replace(fact.declaration(), dtype=carriers[fact.dtype])
-            for name, fact in self._old.items()
-            if fact.dtype in carriers
-        }
-        self._space = Workspace.of(model)
-        self._space.facts.update(carried)
+        self._names = Namer.for_tensors(model.graph)
 
     def whole(self, kept: frozenset[int]) -> Graph:
         """Inputs and outputs of a `kept` type stay as they are, with a Cast beside each."""
         main = self._model.graph
-        graph = map_graphs(main, self._graph)
+        rewriter = Rewriter(self._model.with_graph(map_graphs(main, self._graph)))
+        rewriter.rewrite_each(self._wrapped)
+        graph = rewriter.spliced().graph
         stays = {
             p.name: p for p in (*main.inputs, *main.outputs) if p.fact.dtype in kept and p.fact.dtype in self._carriers
         }
-        inner = {name: self._space.names.fresh(f"{name}/~carried") for name in stays}
+        inner = {name: self._names.fresh(f"{name}/~carried") for name in stays}
         first = [
             node
             for name in main.input_names
@@ -171,7 +170,7 @@ class _Carrier:
         """By way of float32, the only partner of uint8 in TensorRT 8.5."""
         if to == dtypes.FLOAT:
             return [Node("Cast", (source,), (result,), {"to": to}, self._model.opset)]
-        middle = self._space.names.fresh(f"{result}/~float")
+        middle = self._names.fresh(f"{result}/~float")
         return [
             *self._casts(source, middle, dtypes.FLOAT),
             Node("Cast", (middle,), (result,), {"to": to}, self._model.opset),
@@ -194,14 +193,14 @@ class _Carrier:
 
     def _graph(self, graph: Graph) -> Graph:
         constants = {name: self._tensor(tensor) for name, tensor in graph.constants.items()}
-        nodes = [new for node in graph.nodes for new in self._node(node, constants)]
+        nodes = tuple(map(self._node, graph.nodes))
         inputs = tuple(map(self._port, graph.inputs))
         outputs = tuple(map(self._port, graph.outputs))
-        return replace(graph, nodes=tuple(nodes), constants=constants, inputs=inputs, outputs=outputs)
+        return replace(graph, nodes=nodes, constants=constants, inputs=inputs, outputs=outputs)
 
-    def _node(self, node: Node, constants: dict[str, Tensor]) -> list[Node]:
+    def _node(self, node: Node) -> Node:
         if not any(self._old[name].dtype in self._carriers for name in node.outputs + node.inputs):
-            return [node]
+            return node
         node = node.with_attrs(
             **{
                 name: self._carriers.get(node.attrs[name]) or node.attrs[name]
@@ -210,20 +209,16 @@ class _Carrier:
             },
             **{name: self._tensor(value) for name, value in node.attrs.items() if isinstance(value, Tensor)},
         )
-        dtype = self._old[node.result].dtype
-        carried = self._space.facts[node.result]
-        if (
-            node.op == "Cast"
-            and self._space.facts[node.inputs[0]].dtype == carried.dtype
-            and dtype not in dtypes.INTEGERS & self._carriers.keys()
-        ):
-            return [replace(node, op="Identity", attrs={})]
-        if dtype not in self._carriers or dtype not in dtypes.INTEGERS or node.op not in WRAPPING_OPS:
-            return [node]
-        # Where the narrow type would have overflowed, the wide one has to wrap around too.
-        unwrapped = self._space.names.fresh(f"{node.result}/~wide")
-        self._space.facts[unwrapped] = carried
-        g = Builder(self._space, node)
-        result = wrapped_like(g, g.value(unwrapped), dtype)
-        constants.update(g.constants)
-        return [replace(node, outputs=(unwrapped,)), *(rename_node(new, {result.name: node.result}) for new in g.nodes)]
+        is_needless_cast = node.op == "Cast" and self._new_type(node.inputs[0]) == self._new_type(node.result)
+        return replace(node, op="Identity", attrs={}) if is_needless_cast and not self._may_wrap(node) else node
+
+    def _new_type(self, name: str) -> int:
+        return self._carriers.get(self._old[name].dtype, self._old[name].dtype)
+
+    def _may_wrap(self, node: Node) -> bool:
+        return node.op in WRAPPING_OPS and self._old[node.result].dtype in dtypes.INTEGERS & self._carriers.keys()
+
+    def _wrapped(self, g: Editor) -> Outputs | None:
+        """Where the narrow type would have overflowed, the wide one has to wrap around too."""
+        applies(self._may_wrap(g.node))
+        return [wrapped_like(g, g.again(g.node, g.inputs)[0], self._old[g.node.result].dtype)]

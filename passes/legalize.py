@@ -6,10 +6,12 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Caveats, Context, Outcome, Part
-from onnxfix._rewrite.driver import CONVERSION, Goal, Legalized, Patch, legalize
-from onnxfix._support.wording import counted, first_few
+from onnxfix._pipeline.contract import Context, Outcome, Part
+from onnxfix._rewrite.driver import Legalized, legalize
+from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
+from onnxfix._support.wording import counted, first_few, tally
 from onnxfix._targets import catalogue
 
 from . import element_types
@@ -116,9 +118,8 @@ def _described(result: Legalized, old_opset: int) -> Outcome:
 
 
 def _rule_summary(rewrites: _Rewrites) -> str:
-    old = collections.Counter(node.op for node, _ in rewrites)
     new = collections.Counter(node.op for _, patch in rewrites for node in patch.nodes)
-    were = ", ".join(f"{count:,} {op}" for op, count in old.items())
+    were = tally(node.op for node, _ in rewrites)
     became = first_few([op for op, _ in new.most_common()]) or "constants"
     return f"{were} -> {became}"
 

@@ -9,6 +9,7 @@ from onnxfix._cli import listings
 from onnxfix._cli.flags import FLAGS
 from onnxfix._rewrite.registry import rules
 from onnxfix._targets.families import Family, all_families
+from onnxfix._targets.predicates.registry import predicates
 
 ROOT = Path(__file__).parent.parent
 _NOTICE = "<!-- Written by `make docs` from the code. -->"
@@ -103,8 +104,14 @@ def options_page() -> list[str]:
     return parts
 
 
+def forms_page() -> list[str]:
+    rows = [[f"`{name}`", each.about] for name, each in sorted(predicates().items())]
+    about = "The `form` of a [restriction](target-files.md#restrictions) names one of these predicates on a node."
+    return ["# Forms", about, _table(["Form", "It holds where"], rows)]
+
+
 def pages() -> dict[Path, str]:
-    made = {"passes": passes_page(), "targets": targets_page(), "options": options_page()}
+    made = {"passes": passes_page(), "targets": targets_page(), "options": options_page(), "forms": forms_page()}
     return {ROOT / "docs" / f"{name}.md": "\n\n".join([_NOTICE, *parts]) + "\n" for name, parts in made.items()}
 
 

@@ -26,7 +26,8 @@ from onnxfix._graph.caveats import Condition
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._rewrite.cases import Case
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import Rule, rules
 from onnxfix._support.errors import OnnxFixError
 from onnxfix._targets.catalogue import resolve
@@ -129,7 +130,7 @@ def is_named(rule: Rule, names: list[str]) -> bool:
 
 def examples_of(rule: Rule) -> Iterator[Example]:
     for case in rule.cases:
-        if case.declines:
+        if case.declines or not isinstance(case, Case):
             continue
         for symbolic in (False,) if case.static is True else (False, True):
             if rule in rules().lowerings:

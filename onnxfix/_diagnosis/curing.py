@@ -22,7 +22,8 @@ from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Port
 from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite.driver import CONVERSION, Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import CONVERSION, Goal
 from onnxfix._rewrite.registry import Stage, rules
 from onnxfix._runtimes.judging import Judgement
 from onnxfix._runtimes.smoke_models import with_listed_weights

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# In `Caveats.conditions`, stands for each node that the pass changed.
+EVERY_NODE = ""
 
 
 class Condition(enum.Enum):
@@ -46,3 +50,30 @@ class Cost:
     burden: Burden
     # A whole sentence for the user.
     why: str
+
+
+@dataclass(frozen=True)
+class Caveats:
+    """Where a rewrite falls short of the original. They reach the check, the summary and the report."""
+
+    # By a rewritten node's first output: what must hold of its inputs for the rewrite to be exact.
+    conditions: Mapping[str, frozenset[Condition]] = field(default_factory=dict)
+    # The float types, with fewer digits, that values now pass through.
+    narrowed_to: frozenset[int] = frozenset()
+    # Whether tensors changed their element type and kept their names.
+    retyped: bool = False
+    costs: tuple[Cost, ...] = ()
+    # The default tolerance, for a change whose rounding adds up over the whole model.
+    rtol: float | None = None
+
+    def __or__(self, other: Caveats) -> Caveats:
+        conditions = dict(self.conditions)
+        for tensor, stated in other.conditions.items():
+            conditions[tensor] = conditions.get(tensor, frozenset()) | stated
+        return Caveats(
+            conditions,
+            self.narrowed_to | other.narrowed_to,
+            self.retyped or other.retyped,
+            tuple(dict.fromkeys(self.costs + other.costs)),
+            max(filter(None, (self.rtol, other.rtol)), default=None),
+        )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.tensor import Tensor
+
+_MARK = "onnxfix."
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -73,6 +75,21 @@ class Node:
     def with_attrs(self, **changes: Any) -> Node:
         """A copy with attributes set, or removed by None."""
         return replace(self, attrs={k: v for k, v in {**self.attrs, **changes}.items() if v is not None})
+
+    @property
+    def marks(self) -> list[str]:
+        """What earlier rewrites recorded in the node's metadata, since nothing else in the model shows it."""
+        entries = self.notes.metadata_props if self.notes else ()
+        return [entry.key.removeprefix(_MARK) for entry in entries if entry.key.startswith(_MARK)]
+
+    def with_marks(self, marks: Iterable[str]) -> Node:
+        if not (new := [mark for mark in marks if mark not in self.marks]):
+            return self
+        notes = NodeProto()
+        notes.MergeFrom(self.notes or NodeProto())
+        for mark in new:
+            notes.metadata_props.add(key=_MARK + mark, value="true")
+        return replace(self, notes=notes)
 
     def with_input(self, index: int, name: str) -> Node:
         return replace(self, inputs=(*self.inputs[:index], name, *self.inputs[index + 1 :]))

@@ -38,6 +38,7 @@ UNARY = operators(
 BROADCASTING = ORDERINGS | operators(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor"
 )
+COMMUTATIVE = operators("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor")
 ELEMENTWISE = UNARY | BROADCASTING | operators("CastLike Expm1 Identity Log1p")
 REDUCTIONS = operators(
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum

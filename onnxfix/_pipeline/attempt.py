@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from onnxfix._check.diff import Region
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._evaluate.verdict import Verdict
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Caveats, Outcome, Part, When
+from onnxfix._pipeline.contract import Outcome, Part, When
 from onnxfix._pipeline.interface import SampleMap
 from onnxfix._pipeline.options import Options
 from onnxfix._pipeline.selection import Planned

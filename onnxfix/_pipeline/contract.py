@@ -11,19 +11,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfix._evaluate.verdict import Verdict
-from onnxfix._graph.caveats import Condition, Cost
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model
+from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface, SampleMap
 from onnxfix._pipeline.options import Options
 from onnxfix._rewrite.registry import passes_package
-from onnxfix._targets.objections import Problem
+from onnxfix._targets.objections import Problem, is_allowed, node_objections
 from onnxfix._targets.target import Target
 
 Feeds = Sequence[Mapping[str, Any]]
-# In `Caveats.conditions`, stands for each node that the pass changed.
-EVERY_NODE = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,15 @@ class Context:
     def allows(self, change: Interface) -> bool:
         return change in self.allowed
 
+    def objector(self, model: Model) -> Callable[[Node], bool]:
+        """A test for whether the target objects to a node of this model."""
+
+        def objects(node: Node) -> bool:
+            objections = node_objections(self.target, node, facts_of(model), model.graph.index)
+            return not is_allowed(node, self.options.allow_op) and any(objections)
+
+        return objects
+
     def is_undone(self, name: str, tensor: str) -> bool:
         """For a pass that avoids failures: whether this pass or rule failed at the node with this first output."""
         return name in self.undone.get(tensor, ())
@@ -74,33 +81,6 @@ class Context:
         """Inputs for the model that the pass was given. The first call runs the original."""
         defaults = {name: self.original.graph.constants[name].array for name in self.overridable}
         return [self.samples.feed({**defaults, **feed}, model) for feed in self.original_feeds()]
-
-
-@dataclass(frozen=True)
-class Caveats:
-    """Where a rewrite falls short of the original. They reach the check, the summary and the report."""
-
-    # By a rewritten node's first output: what must hold of its inputs for the rewrite to be exact.
-    conditions: Mapping[str, frozenset[Condition]] = field(default_factory=dict)
-    # The float types, with fewer digits, that values now pass through.
-    narrowed_to: frozenset[int] = frozenset()
-    # Whether tensors changed their element type and kept their names.
-    retyped: bool = False
-    costs: tuple[Cost, ...] = ()
-    # The default tolerance, for a change whose rounding adds up over the whole model.
-    rtol: float | None = None
-
-    def __or__(self, other: Caveats) -> Caveats:
-        conditions = dict(self.conditions)
-        for tensor, stated in other.conditions.items():
-            conditions[tensor] = conditions.get(tensor, frozenset()) | stated
-        return Caveats(
-            conditions,
-            self.narrowed_to | other.narrowed_to,
-            self.retyped or other.retyped,
-            tuple(dict.fromkeys(self.costs + other.costs)),
-            max(filter(None, (self.rtol, other.rtol)), default=None),
-        )
 
 
 @dataclass(frozen=True)

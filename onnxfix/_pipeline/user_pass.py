@@ -11,7 +11,7 @@ import numpy as np
 from onnx import AttributeProto, ModelProto, helper, numpy_helper
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Condition
+from onnxfix._graph.caveats import EVERY_NODE, Caveats, Condition
 from onnxfix._graph.edits import map_graphs
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.foreign import with_original_details
@@ -20,7 +20,7 @@ from onnxfix._graph.ir import Graph, Model, Port
 from onnxfix._graph.reading import read_model
 from onnxfix._graph.tensor import Tensor
 from onnxfix._graph.writing import write_model
-from onnxfix._pipeline.contract import EVERY_NODE, Caveats, Context, Outcome, Pass, built_in
+from onnxfix._pipeline.contract import Context, Outcome, Pass, built_in
 from onnxfix._pipeline.interface import Interface, SampleMap
 from onnxfix._pipeline.options import UserPass, names
 from onnxfix._support.errors import InputError, VerificationError, brief, unknown_name

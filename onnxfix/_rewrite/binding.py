@@ -24,6 +24,20 @@ class RuleCrashed(Exception):
 
 
 def call(rule: Rule, g: Builder) -> Outputs:
+    """A rule with a pattern gets each match in turn, until it does not decline."""
+    if rule.pattern is None:
+        return _called(rule, g)
+    declined = Declined()
+    for match in g.matches(rule.pattern):
+        g.match = match
+        try:
+            return _called(rule, g)
+        except Declined as error:
+            declined = error
+    raise declined
+
+
+def _called(rule: Rule, g: Builder) -> Outputs:
     try:
         arguments = [_argument(g, parameter) for parameter in rule.parameters]
         if "*" not in rule.ignores:
@@ -57,7 +71,12 @@ def _require_all_read(node: Operands, read: set[str]) -> None:
 
 
 def _argument(g: Builder, parameter: Parameter) -> Any:
+    matched = g.match.tensors.get(parameter.name)
     match parameter.need:
+        case Need.MATCHED_TENSOR:
+            return g.value(matched) if matched else None
+        case Need.MATCHED_NODE:
+            return g.producer(g.value(matched)) if matched else None
         case Need.ALL_INPUTS:
             return g.inputs
         case Need.FIRST_INPUT:

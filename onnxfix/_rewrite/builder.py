@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +14,12 @@ from onnx import AttributeProto
 from onnxfix._graph import dtypes, schemas, symbols
 from onnxfix._graph.caveats import Burden, Condition, Cost
 from onnxfix._graph.edits import Namer, instantiate, without_trailing
-from onnxfix._graph.facts import Dim, Fact
+from onnxfix._graph.facts import Dim, Fact, shapes_clash
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.operands import MOVED, Operands
+from onnxfix._graph.patterns import Match, Pattern
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite.declining import Declined, require
 from onnxfix._rewrite.value import Value
@@ -85,6 +86,10 @@ class Builder:
         self.costs: list[Cost] = []
         # The first outputs of final nodes: the target must take those as they are, without a further lowering.
         self.final: set[str] = set()
+        # For a rule with a pattern: where that fits.
+        self.match = Match()
+        # The tensors that it made, and that have not taken an output's name.
+        self._unclaimed: set[str] = set()
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
@@ -108,6 +113,10 @@ class Builder:
     def producer(self, value: Value) -> Operands | None:
         node = self._space.producer(value.name)
         return Operands(node, self.facts) if node else None
+
+    def matches(self, pattern: Pattern) -> Iterator[Match]:
+        """With the node that is being replaced as the pattern's last."""
+        return pattern.matches(self.node, self.facts, self._space.producer)
 
     def upper_bound(self, size: Dim) -> int | None:
         """The largest value of a size, if it is static or the user has bounded it.
@@ -137,7 +146,11 @@ class Builder:
         """State that the rewrite makes the model much larger or much slower, in a sentence for the user."""
         self.costs.append(Cost(burden, why))
 
-    def const(self, value: Any, dtype: int = 0, stem: str = "const") -> Value:
+    def mark(self, mark: str) -> None:
+        """Record something in the metadata of the node, for a target's predicate. `same` and `kept` hand it on."""
+        self.node = self.node.with_marks([mark])
+
+    def const(self, value: Any, dtype: int = 0) -> Value:
         if isinstance(value, Value):
             return value
         array = np.asarray(value)
@@ -146,7 +159,7 @@ class Builder:
         if not dtype and not isinstance(value, np.ndarray | np.generic) and array.dtype.kind == "f":
             dtype = dtypes.FLOAT if array.size else dtypes.INT64
         with np.errstate(over="ignore"):
-            return self._store(self._fresh(stem), Tensor(array.astype(dtypes.to_numpy(dtype)) if dtype else array))
+            return self._store(self._fresh("const"), Tensor(array.astype(dtypes.to_numpy(dtype)) if dtype else array))
 
     def weights(self, array: dtypes.Array) -> Value:
         """A constant of any size, for one that restates the model's own weights."""
@@ -203,7 +216,7 @@ class Builder:
             require(value is None or value == source.defaults.get(name), f"{schema} has no {name}")
         wanted = [bool(name) for name in without_trailing(node.outputs)]
         require(len(wanted) <= len(schema.outputs) or schema.outputs[-1].variadic, f"{schema} has fewer outputs")
-        results = self._emit(opset, node.op, wanted, inputs, operands)
+        results = self._emit(opset, node.op, wanted, inputs, operands, node.marks)
         if final and self.nodes and self.nodes[-1].op == node.op:
             self.final.add(self.nodes[-1].result)
         return Results(results)
@@ -218,16 +231,39 @@ class Builder:
             self._add(replace(node, name="", inputs=without_trailing(node.inputs)))
         return [self.value(name) for name in results]
 
+    def heirs(self, results: Outputs, outputs: Iterable[str]) -> dict[str, str]:
+        """For each of these outputs of the node, the new tensor that is to take its name, mapped to that name."""
+        values = dict(zip(self.node.outputs, results, strict=False))
+        names = {}
+        for name in outputs:
+            if (value := values.get(name)) is None:
+                raise Declined(f"the rewrite does not give output {self.node.outputs.index(name)}")
+            old = self.facts[name]
+            new = value.fact
+            if shapes_clash(old.shape, new.shape) or (old.dtype and new.dtype and old.dtype != new.dtype):
+                raise Declined(f"the result would be {new} instead of {old}")
+            heir = value.name if value.name in self._unclaimed else self.Identity(value).name
+            self._unclaimed.remove(heir)
+            names[heir] = name
+        return names
+
     def _fresh(self, stem: str) -> str:
         return self._space.names.fresh(f"{self.node.result.split('/~')[0]}/~{stem.lstrip('~')}")
 
     def _store(self, name: str, tensor: Tensor) -> Value:
         self.constants[name] = tensor
+        self._unclaimed.add(name)
         self.facts[name] = Fact.of(tensor)
         return self.value(name)
 
     def _emit(
-        self, opset: int, op: str, wanted: list[bool], inputs: list[Any], operands: dict[str, Any]
+        self,
+        opset: int,
+        op: str,
+        wanted: list[bool],
+        inputs: list[Any],
+        operands: dict[str, Any],
+        marks: Iterable[str] = (),
     ) -> list[Value | None]:
         schema = schemas.find(op, opset)
         assert schema, f"opset {opset} has no {op}"
@@ -245,7 +281,7 @@ class Builder:
             for index, value in enumerate(inputs)
         ]
         outputs = tuple(self._fresh(op) if keep else "" for keep in wanted)
-        self._add(Node(op, without_trailing(names), outputs, attrs, opset))
+        self._add(Node(op, without_trailing(names), outputs, attrs, opset).with_marks(marks))
         return [self.value(name) if name else None for name in outputs]
 
     def _add(self, node: Node) -> None:
@@ -266,6 +302,7 @@ class Builder:
             self._store(node.result, tensor)
         else:
             self.nodes.append(node)
+            self._unclaimed.update(node.outputs)
             self._space.emitted.update(dict.fromkeys(node.outputs, node))
 
 

@@ -69,3 +69,14 @@ class Case:
         self.outputs = outputs
         self.static = static
         self.declines = declines
+
+
+@dataclass(frozen=True)
+class GraphCase:
+    """A whole graph, written as the example of a restriction is. The rule must rewrite some node of it."""
+
+    text: str
+    # The same function in other operators, where no runtime has those of the text.
+    means: str = ""
+    # A part of the reason that the rule must give instead.
+    declines: str = ""

@@ -17,7 +17,8 @@ from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite import Label
 from onnxfix._rewrite.cases import Case, Fed
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import Rule, Stage
 from onnxfix._support.wording import counted
 from onnxfix._targets import catalogue
@@ -61,7 +62,7 @@ def _families(targets: Iterator[Target]) -> str:
 
 def cost(variants: Sequence[Rule]) -> str:
     """The nodes that the rule's cases become, with static sizes, and any burden that it can state."""
-    cases = [(rule, case) for rule in variants for case in rule.cases if not case.declines]
+    cases = [(rule, case) for rule in variants for case in rule.cases if isinstance(case, Case) and not case.declines]
     counts = [count for rule, case in cases if (count := _node_count(rule, case)) is not None]
     if not counts:
         text = "Depends on the node"
@@ -88,7 +89,10 @@ def _model_of(rule: Rule, case: Case) -> Model:
             inputs.append(Port(name, Fact(spec.dtype, spec.shape)))
         elif spec is not None:
             constants[name] = Tensor(np.asarray(spec))
-    attrs = {name: schemas.plain(value) for name, value in case.attrs.items()}
+    attrs = {
+        name: Tensor(value) if isinstance(value, np.ndarray) else schemas.plain(value)
+        for name, value in case.attrs.items()
+    }
     outputs = tuple(f"out{index}" for index in range(case.outputs))
     opset = (case.opset or 1) if domain else schemas.RULE_OPSET
     node = Node(op, without_trailing(names), outputs, attrs, opset, domain=domain)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from onnxfix._graph import schemas
@@ -20,8 +20,6 @@ from onnxfix._support.bugs import InternalError
 from onnxfix._support.errors import InputError, brief
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import Problem, is_allowed, missing_kernels
-
-__all__ = ["CONVERSION", "Goal", "Legalized", "Patch", "legalize"]
 
 
 @dataclass
@@ -41,6 +39,16 @@ def legalize(model: Model, goal: Goal) -> Legalized:
     blockers = [problem for problem in driver.blockers if problem.tensor in alive]
     uniform = all(node.opset == goal.opset for node in alive.values() if schemas.is_standard(node))
     return Legalized(replace(model, graph=graph, opset=goal.opset), blockers, driver.rewrites, uniform)
+
+
+def to_one_opset(model: Model, opsets: Iterable[int]) -> Legalized:
+    """Convert all nodes to the first of these opsets that can hold them. If none can, the result is not uniform."""
+    foreign = {node.kind for node in model.graph.all_nodes() if not schemas.is_standard(node)}
+    for opset in opsets:
+        result = legalize(model, Goal(opset, catalogue.resolve("generic"), foreign))
+        if result.uniform:
+            break
+    return result
 
 
 class _Driver:
@@ -66,7 +74,7 @@ class _Driver:
             patch = self._patch_for(node)
             if patch.rule:
                 _share_constants(node, patch, stored)
-                self._name_nodes(node, patch)
+                patch.inherit(node, self._node_names)
                 self._index.settle(patch.nodes)
                 self.rewrites.append((node, patch))
                 self._has_lowered_custom_op |= not schemas.is_standard(node)
@@ -134,15 +142,6 @@ class _Driver:
         return InternalError(
             f"Internal error: {culprit} failed on {place} ({cause}). This is a bug in onnxfix.{way_out}"
         )
-
-    def _name_nodes(self, old: Node, patch: Patch) -> None:
-        """The last node with the old operator, or else the last of all, inherits the name and the notes."""
-        candidates = [node for node in patch.nodes if node.op == old.op] or patch.nodes
-        for index, node in enumerate(patch.nodes):
-            if node is candidates[-1]:
-                patch.nodes[index] = replace(node, name=old.name, notes=old.notes)
-            elif old.name:
-                patch.nodes[index] = replace(node, name=self._node_names.fresh(f"{old.name}/{node.op}"))
 
 
 def _share_constants(old: Node, patch: Patch, stored: dict[Hashable, str]) -> None:

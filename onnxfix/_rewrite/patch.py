@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnxfix._graph.caveats import Condition, Cost
-from onnxfix._graph.edits import rename_node
+from onnxfix._graph.edits import Namer, rename_node
 from onnxfix._graph.ir import Node
 from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite.builder import Builder
+from onnxfix._rewrite.builder import Builder, Outputs
 from onnxfix._rewrite.registry import Rule
 from onnxfix._targets.target import Target
 
@@ -49,6 +49,24 @@ class Patch:
     # The float types, with fewer digits than the old node's, that it computes in.
     narrowed_to: set[int] = field(default_factory=set)
     costs: list[Cost] = field(default_factory=list)
+
+    @staticmethod
+    def of(g: Builder, results: Outputs) -> Patch:
+        """What a builder has emitted, with its results under the names of its node's outputs."""
+        names = g.heirs(results, filter(None, g.node.outputs))
+        patch = Patch(list(g.nodes), dict(g.constants))
+        patch.take_caveats(g)
+        patch.rename(names)
+        return patch
+
+    def inherit(self, old: Node, node_names: Namer) -> None:
+        """The last node with the old operator, or else the last of all, inherits the old name and notes."""
+        heirs = [node for node in self.nodes if node.op == old.op] or self.nodes
+        for index, node in enumerate(self.nodes):
+            if node is heirs[-1]:
+                self.nodes[index] = replace(node, name=old.name, notes=old.notes).with_marks(node.marks)
+            elif old.name:
+                self.nodes[index] = replace(node, name=node_names.fresh(f"{old.name}/{node.op}"))
 
     def take_caveats(self, other: Patch | Builder) -> None:
         self.warnings += other.warnings

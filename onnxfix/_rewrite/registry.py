@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import importlib
-import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -13,7 +12,8 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 from onnxfix._graph.caveats import Burden, Condition
 from onnxfix._graph.op_classes import Operators
-from onnxfix._rewrite.cases import Case
+from onnxfix._graph.patterns import Pattern
+from onnxfix._rewrite.cases import Case, GraphCase
 from onnxfix._rewrite.signatures import Parameter, check_names, parameters_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -71,7 +71,7 @@ class Rule:
     # Operators, or for a step between opsets, boundaries such as "Pad-11".
     subjects: tuple[str, ...]
     function: Callable[..., Any]
-    cases: tuple[Case, ...]
+    cases: tuple[Case | GraphCase, ...]
     # Operands that the rule may leave unread; "*" for a rule that hands the rest on with `same` or `older`.
     ignores: Collection[str] = ()
     stage: Stage = Stage.ORDINARY
@@ -83,14 +83,16 @@ class Rule:
     burdens: Collection[Burden] = ()
     # Rules that must not serve what this one emits, because a later rule for the same node does better.
     avoids: Collection[str] = ()
+    # For a rewrite of several nodes. The last of them is the subject.
+    pattern: Pattern | None = None
 
     @functools.cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        return parameters_of(self.function)
+        return parameters_of(self.function, self.pattern.variables if self.pattern else ())
 
     def validated(self) -> Rule:
         """Raises TypeError if the driver could not fill the rule's parameters."""
-        names = [*(parameter.name for parameter in self.parameters), *self.ignores]
+        names = [*(parameter.name for parameter in self.parameters if not parameter.need.is_matched), *self.ignores]
         check_names(self.function.__name__, names, self.subjects)
         return self
 
@@ -105,6 +107,8 @@ class Rule:
 @dataclass
 class Registry:
     lowerings: list[Rule] = field(default_factory=list)
+    # The rules that only a pass applies.
+    rewrites: list[Rule] = field(default_factory=list)
     downgrades: dict[str, Rule] = field(default_factory=dict)
     upgrades: dict[str, Rule] = field(default_factory=dict)
     unchanged: set[str] = field(default_factory=set)
@@ -140,34 +144,53 @@ def passes_package() -> ModuleType:
     return importlib.import_module("onnxfix.passes")
 
 
-def import_all(package: str) -> None:
-    """Import every module under a package, for the rules that it registers. The order does not matter."""
-    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        importlib.import_module(module.name)
-
-
 def rules() -> Registry:
     passes_package()
     return _REGISTRY
 
 
-def lower(ops: Operators, *cases: Case, name: str = "", **declared: Unpack[Declarations]) -> Callable[[_F], _F]:
-    """Register a way to spell these operators with others. It reads and writes the rules' opset.
+def lower(
+    ops: Operators | Pattern, *cases: Case | GraphCase, name: str = "", **declared: Unpack[Declarations]
+) -> Callable[[_F], _F]:
+    """Register a way to spell these operators, or a pattern's last node, with others. It works in the rules' opset.
 
     The name, by default the function's with dashes, is public.
     """
 
     def register(function: _F) -> _F:
-        public = name or function.__name__.rstrip("_").replace("_", "-")
-        subjects = ops.split() if isinstance(ops, str) else sorted(ops)
-        _REGISTRY.add(Rule(public, tuple(subjects), function, cases, **declared).validated())
+        _REGISTRY.add(_rule(ops, function, cases, name, declared))
         return function
 
     return register
 
 
+def rewrite(pattern: str, *cases: GraphCase, **declared: Unpack[Declarations]) -> Callable[[_F], Rule]:
+    """Make a rule for a pass to apply with its `Rewriter`. It sees each node in that node's own opset."""
+
+    def register(function: _F) -> Rule:
+        _REGISTRY.rewrites.append(_rule(Pattern.parse(pattern), function, cases, "", {"ignores": "*", **declared}))
+        return _REGISTRY.rewrites[-1]
+
+    return register
+
+
+def _rule(
+    ops: Operators | Pattern,
+    function: Callable[..., Any],
+    cases: tuple[Case | GraphCase, ...],
+    name: str,
+    declared: Declarations,
+) -> Rule:
+    name = name or function.__name__.rstrip("_").replace("_", "-")
+    if isinstance(ops, Pattern):
+        return Rule(name, tuple(ops.subjects), function, cases, pattern=ops, **declared).validated()
+    return Rule(
+        name, tuple(ops.split() if isinstance(ops, str) else sorted(ops)), function, cases, **declared
+    ).validated()
+
+
 def _step(
-    table: dict[str, Rule], boundaries: str, cases: tuple[Case, ...], conditions: Collection[Condition]
+    table: dict[str, Rule], boundaries: str, cases: tuple[Case | GraphCase, ...], conditions: Collection[Condition]
 ) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         rule = Rule("opset", tuple(boundaries.split()), function, cases, ignores="*", conditions=conditions).validated()
@@ -180,7 +203,7 @@ def _step(
     return register
 
 
-def downgrade(boundaries: str, *cases: Case, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
+def downgrade(boundaries: str, *cases: Case | GraphCase, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
     """Register the step from "Op-N" to the version before it.
 
     Unless `upgrade` names the boundary too, this also states that the older form means the same in the newer opset.
@@ -188,7 +211,7 @@ def downgrade(boundaries: str, *cases: Case, conditions: Collection[Condition] =
     return _step(_REGISTRY.downgrades, boundaries, cases, conditions)
 
 
-def upgrade(boundaries: str, *cases: Case, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
+def upgrade(boundaries: str, *cases: Case | GraphCase, conditions: Collection[Condition] = ()) -> Callable[[_F], _F]:
     """Register how the rules' opset writes a node from before "Op-N", where the meaning changed."""
     return _step(_REGISTRY.upgrades, boundaries, cases, conditions)
 

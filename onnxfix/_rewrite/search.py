@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from onnxfix._graph import schemas
-from onnxfix._graph.facts import Fact, shapes_clash
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._rewrite import trace
 from onnxfix._rewrite.binding import call
@@ -282,19 +283,7 @@ def _blame(rule: Rule, node: Node, emitted: Node, inner: Declined) -> str:
 def _heirs_of_outputs(g: Builder, results: Outputs, in_use: list[str]) -> dict[str, str]:
     """For each emitted tensor that takes over an output of the node, that output's name."""
     values = dict(zip(g.node.outputs, results, strict=False))
-    names: dict[str, str] = {}
-    emitted = {name for node in g.nodes for name in node.outputs} | g.constants.keys()
-    for name in in_use:
-        value = values.get(name)
-        if value is None:
-            raise Declined(f"the rewrite does not give output {g.node.outputs.index(name)}")
-        old = g.facts[name]
-        new = value.fact
-        if shapes_clash(old.shape, new.shape) or (old.dtype and new.dtype and old.dtype != new.dtype):
-            raise Declined(f"the result would be {new} instead of {old}")
-        if value.name in names or value.name not in emitted:
-            value = g.Identity(value)
-        names[value.name] = name
+    names = g.heirs(results, in_use)
     # An unread output keeps its name only where it is computed anyway.
     unread = {value.name: name for name, value in values.items() if name and value and name not in in_use}
     if unread:
@@ -304,10 +293,4 @@ def _heirs_of_outputs(g: Builder, results: Outputs, in_use: list[str]) -> dict[s
 
 
 def _needed(nodes: list[Node], results: Collection[str]) -> list[Node]:
-    live = set(results)
-    kept = []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs):
-            live.update(node.reads)
-            kept.append(node)
-    return kept[::-1]
+    return GraphIndex(nodes).upstream(results)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnx import defs
 
 from onnxfix._graph import schemas
 from onnxfix._graph.ir import Graph
+from onnxfix._graph.operands import Operands
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite.builder import Builder
 from onnxfix._rewrite.value import Value
@@ -27,6 +28,13 @@ class Need(enum.Enum):
     # An attribute, or an input whose value is known.
     CONSTANT = enum.auto()
     CONSTANT_LIST = enum.auto()
+    # A variable of the rule's pattern: its tensor, or the node that computes that.
+    MATCHED_TENSOR = enum.auto()
+    MATCHED_NODE = enum.auto()
+
+    @property
+    def is_matched(self) -> bool:
+        return self in (Need.MATCHED_TENSOR, Need.MATCHED_NODE)
 
 
 @dataclass(frozen=True)
@@ -42,21 +50,27 @@ _BY_TYPE: dict[Any, Need] = {
     **dict.fromkeys((int, float, str, Graph, Tensor), Need.CONSTANT),
     **dict.fromkeys((list[int], list[float], list[str]), Need.CONSTANT_LIST),
 }
-_KNOWN_TYPES = {kind.__name__: kind for kind in (Builder, Graph, Tensor, Value)}
+_OF_VARIABLES: dict[Any, Need] = {Value: Need.MATCHED_TENSOR, Operands: Need.MATCHED_NODE}
+_KNOWN_TYPES = {kind.__name__: kind for kind in (Builder, Graph, Operands, Tensor, Value)}
 
 
-def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
+def parameters_of(function: Callable[..., Any], variables: Collection[str] = ()) -> tuple[Parameter, ...]:
     """The parameters after the builder. Raises TypeError for one that the driver could not fill."""
     declared = list(inspect.signature(function).parameters.values())
     if not declared or _resolved(declared[0].annotation) not in (Builder, inspect.Parameter.empty):
         raise TypeError(f"The first parameter of the rule {function.__name__} must be the Builder.")
     found = []
     for parameter in declared[1:]:
-        need = _BY_NAME.get(parameter.name) or _BY_TYPE.get(_resolved(parameter.annotation))
+        kind = _resolved(parameter.annotation)
+        if parameter.name in variables:
+            need = _OF_VARIABLES.get(kind)
+        else:
+            need = _BY_NAME.get(parameter.name) or _BY_TYPE.get(kind)
         if need is None or parameter.kind is not parameter.POSITIONAL_OR_KEYWORD:
             raise TypeError(
                 f"The parameter {parameter.name} of the rule {function.__name__} must be a plain one, annotated as "
-                "Value, int, float, str, Graph, Tensor, or a list of int, float or str."
+                "Value, int, float, str, Graph, Tensor, or a list of int, float or str. "
+                "A variable of its pattern is a Value or Operands."
             )
         default = None if parameter.default is parameter.empty else parameter.default
         found.append(Parameter(parameter.name, need, default))

@@ -32,8 +32,8 @@ def settings_for(path: Path, target: Target, options: Options, runtime: Runtime)
     is_file = os.path.isfile(target.name)
     settings = {"extends": os.path.relpath(target.name, path.parent) if is_file else target.name}
     if not target.is_specification:
-        settings["name"] = target.title
+        settings["title"] = target.title
     if options.runtime_command is None and target.is_specification:
         release = ".".join(runtime.release.split(".")[:2])
-        settings |= {"name": runtime.title, "runtime": target.runtime, "runtime_releases": release}
+        settings |= {"title": runtime.title, "runtime": target.runtime, "runtime_releases": release}
     return settings

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterable, Sequence
 
 
 def counted(count: int, noun: str) -> str:
@@ -12,3 +13,8 @@ def counted(count: int, noun: str) -> str:
 def first_few(items: Sequence[str], limit: int = 4) -> str:
     shown = ", ".join(items[:limit])
     return f"{shown}, ..." if len(items) > limit else shown
+
+
+def tally(words: Iterable[str]) -> str:
+    """As in "3 Conv, 1 Add"."""
+    return ", ".join(f"{count:,} {word}" for word, count in collections.Counter(words).items())

@@ -17,6 +17,7 @@ from onnxfix._graph import dtypes, schemas
 from onnxfix._support.errors import InputError, unknown_name
 from onnxfix._targets import families
 from onnxfix._targets.families import Family
+from onnxfix._targets.migration import migrated
 from onnxfix._targets.settings import applied
 from onnxfix._targets.target import Target
 
@@ -218,7 +219,7 @@ def _from_file(path: Path, seen: tuple[Path, ...]) -> Target:
 
 def from_settings(stated: families.Table, path: Path, seen: tuple[Path, ...] = ()) -> Target:
     """The target of a file at this path with these settings."""
-    settings = dict(stated)
+    settings, notes = migrated(stated)
     if (version := settings.pop("format", FILE_FORMAT)) != FILE_FORMAT:
         raise InputError(f"It has format {version!r}, and this onnxfix reads format {FILE_FORMAT}. Upgrade onnxfix.")
     if not settings:
@@ -228,8 +229,10 @@ def from_settings(stated: families.Table, path: Path, seen: tuple[Path, ...] = (
     base = resolve(beside if beside.is_file() else parent, (*seen, path.resolve()))
     if base.is_specification:  # The runtime that stands for the specification does not stand for this file.
         base = replace(base, runtime="", is_specification=False)
-    own = {"title": settings.pop("name", path.stem), "evidence": f"taken from {path.name}"}
-    target = applied(replace(base, name=str(path), release="", narrowed_by=""), own | settings)
+    own = {"title": path.stem, "evidence": f"taken from {path.name}"}
+    target = applied(
+        replace(base, name=str(path), release="", narrowed_by="", notes=(*base.notes, *notes)), own | settings
+    )
     if not schemas.OLDEST_OPSET <= target.max_opset <= schemas.NEWEST_OPSET:
         raise InputError(f"max_opset must be from {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}.")
     if settings.get("min_opset", 1) > target.max_opset:

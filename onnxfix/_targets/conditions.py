@@ -6,19 +6,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Node
-from onnxfix._targets import runs
+from onnxfix._graph.patterns import Pattern
 from onnxfix._targets.expressions import Expression
-from onnxfix._targets.predicates.nodes import FORMS
+from onnxfix._targets.predicates.registry import predicates
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.target import Restriction
+
+# The keys whose value is a Pattern.
+OF_SEVERAL_NODES = ("fed_by", "pattern")
+
+
+def is_fused(restriction: Restriction) -> bool:
+    """Whether it depends on the nodes before the one that it objects to."""
+    form = restriction.conditions.get("form")
+    return any(key in restriction.conditions for key in OF_SEVERAL_NODES) or bool(form and predicates()[form].is_fused)
 
 
 def hold(node: Subject, restriction: Restriction) -> bool:
     for key, wanted in restriction.conditions.items():
         if key in _ON_THE_NODE and not _ON_THE_NODE[key](node, wanted):
             return False
-        if key == "fed_by" and not _is_fed_by(node, restriction.conditions):
+        if key in OF_SEVERAL_NODES and not _is_matched(node, wanted, restriction.conditions):
             return False
         if key in _ON_TENSORS and not _ON_TENSORS[key](_tensors(node, restriction), wanted):
             return False
@@ -62,10 +72,10 @@ def _is_not(node: Subject, wanted: Mapping[str, Sequence[Any]]) -> bool:
     )
 
 
-def _is_fed_by(node: Subject, conditions: Mapping[str, Any]) -> bool:
+def _is_matched(node: Subject, pattern: Pattern, conditions: Mapping[str, Any]) -> bool:
     return any(
-        all(_ON_THE_RUN[key](node, before, conditions[key]) for key in conditions if key in _ON_THE_RUN)
-        for before in runs.feeders(node.node, conditions["fed_by"], node.index)
+        all(_ON_THE_RUN[key](node, match.nodes[1:], conditions[key]) for key in conditions if key in _ON_THE_RUN)
+        for match in node.matches(pattern)
     )
 
 
@@ -74,9 +84,22 @@ def _holds_for_a_feeder(node: Subject, before: Sequence[Node], expressions: Mapp
     return any(expressions[subject.node.kind].holds(subject) for subject in subjects)
 
 
-# These look at the nodes that `fed_by` names.
+def _is_tangled(node: Subject, before: Sequence[Node]) -> bool:
+    """Whether the run is more than a function of one tensor, with one result."""
+    run = (node.node, *before)
+    inner = {name for each in before for name in each.outputs if name}
+    sources = {name for each in run for name in each.inputs if name and not node.facts[name].stored} - inner
+    return len(sources) > 1 or any(_is_read_elsewhere(name, run, node.index) for name in inner)
+
+
+def _is_read_elsewhere(name: str, run: Sequence[Node], index: GraphIndex) -> bool:
+    # Readers are counted, since a rewrite may have put other nodes in their places.
+    return index.is_output(name) or len(index.readers(name)) > sum(name in each.inputs for each in run)
+
+
+# These look at the nodes that `fed_by` or `pattern` matched.
 _ON_THE_RUN: dict[str, Callable[[Subject, Sequence[Node], Any], bool]] = {
-    "tangled": lambda node, before, wanted: runs.is_tangled(node, before) == wanted,
+    "tangled": lambda node, before, wanted: _is_tangled(node, before) == wanted,
     "feeder_when": _holds_for_a_feeder,
 }
 _ON_THE_NODE: dict[str, Callable[[Subject, Any], bool]] = {
@@ -89,7 +112,7 @@ _ON_THE_NODE: dict[str, Callable[[Subject, Any], bool]] = {
     "extra_outputs": lambda node, wanted: any(node.node.outputs[1:]) == wanted,
     "first_output_read": lambda node, wanted: node.index.is_read(node.node.outputs[0]) == wanted,
     "inside": lambda node, ops: any(node.index.is_inside(node.node, op) for op in ops),
-    "form": lambda node, name: FORMS[name](node),
+    "form": lambda node, name: predicates()[name].holds(node),
     "when": lambda node, expression: expression.holds(node),
 }
 # These look at the tensors that `operand` names.

@@ -55,7 +55,7 @@ def _reads_raw(node: Node, raw_inputs: list[int], facts: Facts) -> bool:
     return all((node.op, index) in _READ_RAW_SIZES and facts[node.inputs[index]].rank != 0 for index in raw_inputs)
 
 
-def size_faults(target: Target, model: Model) -> Iterator[Node]:
+def import_faults(target: Target, model: Model) -> Iterator[Node]:
     """The nodes that get a raw size and cannot take it, or whose own size the importer cannot work out."""
     facts = facts_of(model)
     raw = set[str]()

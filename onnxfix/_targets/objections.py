@@ -13,8 +13,7 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import CONTROL_FLOW
 from onnxfix._targets import conditions
-from onnxfix._targets.importers import size_faults
-from onnxfix._targets.predicates.nodes import FUSED_FORMS
+from onnxfix._targets.importers import import_faults
 from onnxfix._targets.remedy import Remedies
 from onnxfix._targets.shape_tensors import size_objections
 from onnxfix._targets.subject import Subject
@@ -132,7 +131,7 @@ def _stated(target: Target, restriction: Restriction, node: Subject) -> Objectio
         conditions.computed(node, restriction),
         remedies,
         of_form=bool(restriction.conditions),
-        is_fused="fed_by" in restriction.conditions or restriction.conditions.get("form") in FUSED_FORMS,
+        is_fused=conditions.is_fused(restriction),
     )
 
 
@@ -223,7 +222,7 @@ def model_problems(target: Target, model: Model) -> Iterator[Problem]:
         if dtype in target.boundary_types and node.result not in graph.output_names:
             yield Problem.at(node, _boundary_only(target, dtype))
     if target.folds_at_import:
-        for node in dict.fromkeys(size_faults(target, model)):
+        for node in dict.fromkeys(import_faults(target, model)):
             yield Problem.at(node, f"{title} cannot work out a size here while it imports the model")
     for node, why, advice in size_objections(target, model):
         yield Problem.at(node, why, advice)

@@ -11,9 +11,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from onnxfix._graph import dtypes, schemas
+from onnxfix._graph.patterns import Pattern
 from onnxfix._support.errors import InputError, unknown_name
 from onnxfix._targets import expressions
-from onnxfix._targets.predicates.nodes import FORMS
+from onnxfix._targets.conditions import OF_SEVERAL_NODES
+from onnxfix._targets.predicates.registry import predicates
 from onnxfix._targets.subject import POSITION, operand_names
 from onnxfix._targets.target import DERIVED, ElementType, Language, Restriction, Target, Usage
 
@@ -49,7 +51,7 @@ def _texts(key: str, value: Any) -> tuple[str, ...]:
     return tuple(_typed(f"Each entry of {key}", text, str) for text in _typed(key, value, list))
 
 
-def _words(key: str, value: Any) -> tuple[str, ...]:
+def name_list(key: str, value: Any) -> tuple[str, ...]:
     """A list of names, or one text of names with spaces or commas between."""
     return tuple(value.replace(",", " ").split()) if isinstance(value, str) else _texts(key, value)
 
@@ -62,7 +64,7 @@ def _type(key: str, value: Any) -> int:
 
 
 def _types(key: str, value: Any) -> frozenset[int]:
-    return frozenset(_type(key, name) for name in _words(key, value))
+    return frozenset(_type(key, name) for name in name_list(key, value))
 
 
 def _opsets(key: str, value: Any) -> tuple[int, ...]:
@@ -74,7 +76,7 @@ def _opsets_by_domain(key: str, value: Any) -> dict[str, int]:
 
 
 def _operators(key: str, value: Any, known: Collection[str] = ()) -> tuple[str, ...]:
-    names = _words(key, value)
+    names = name_list(key, value)
     for name in names:
         if name != "*" and "." not in name and name not in known and name not in schemas.operators():
             raise unknown_name("operator", name, sorted(schemas.operators()))
@@ -116,8 +118,8 @@ def _expression(key: str, value: Any) -> expressions.Expression:
 
 
 def _form(key: str, value: Any) -> str:
-    if _typed(key, value, str) not in FORMS:
-        raise unknown_name("form", value, FORMS)
+    if _typed(key, value, str) not in predicates():
+        raise unknown_name("form", value, predicates())
     return str(value)
 
 
@@ -129,7 +131,7 @@ _BY_ANNOTATION: dict[Any, Reader] = {
     frozenset[str]: _operator_set,
     frozenset[str] | None: _operator_set_or_any,
     tuple[int, ...]: _opsets,
-    tuple[str, ...]: _words,
+    tuple[str, ...]: name_list,
     Mapping[str, int]: _opsets_by_domain,
     ElementType | None: _type,
     Language: _language,
@@ -143,13 +145,15 @@ def _readers(cls: type, **special: Reader) -> dict[str, Reader]:
     return {name: special.get(name) or _BY_ANNOTATION[annotations[name]] for name in stated}
 
 
-_SETTINGS = _readers(Target, operators=_words, usage=_plain(dict), restrictions=_plain(list))
-_SETTINGS |= dict.fromkeys(("add_operators", "remove_operators", "remove_restrictions"), _words)
-_USAGE = _readers(Usage)
-_REMARKS = _readers(Restriction, message=_one_or_more_texts)
+SETTINGS = _readers(Target, operators=name_list, usage=_plain(dict), restrictions=_plain(list))
+SETTINGS |= dict.fromkeys(("add_operators", "remove_operators", "remove_restrictions"), name_list)
+USAGE_KEYS = _readers(Usage)
+REMARKS = _readers(Restriction, message=_one_or_more_texts)
 _CONDITIONS: dict[str, Reader] = {
     **dict.fromkeys(("is", "is_not"), _values),
-    **dict.fromkeys(("computed", "given", "omitted", "fed_by"), _words),
+    **dict.fromkeys(("computed", "given", "omitted"), name_list),
+    "fed_by": lambda key, value: Pattern.fed_by(name_list(key, value)),
+    "pattern": lambda key, value: Pattern.parse(_typed(key, value, str)),
     **dict.fromkeys(("rank_outside", "opsets"), _bounds),
     **dict.fromkeys(("dynamic", "extra_outputs", "first_output_read", "tangled"), _plain(bool)),
     "types": _types,
@@ -160,7 +164,6 @@ _CONDITIONS: dict[str, Reader] = {
     "feeder_when": lambda key, table: {op: _expression(key, text) for op, text in _typed(key, table, dict).items()},
 }
 CONDITION_KEYS = tuple(_CONDITIONS)
-KEYS = (*_SETTINGS, *_USAGE, *_REMARKS, *_CONDITIONS)
 
 
 def _read(what: str, table: Mapping[str, Any], readers: Mapping[str, Reader]) -> dict[str, Any]:
@@ -172,14 +175,13 @@ def _read(what: str, table: Mapping[str, Any], readers: Mapping[str, Reader]) ->
 
 def applied(target: Target, settings: Mapping[str, Any]) -> Target:
     """The target with these settings. Restrictions add to the ones that it has."""
-    changes = _read("setting", settings, _SETTINGS)
+    changes = _read("setting", settings, SETTINGS)
     operators = _changed_operators(target, changes)
     added = [restriction_of(row, operators or ()) for row in changes.get("restrictions", ())]
     changes["operators"] = operators
     changes["restrictions"] = (*_kept(target.restrictions, changes.get("remove_restrictions", ())), *added)
     changes["usage"] = _usage(target.usage, changes.get("usage", {}))
     changes["max_domain_opsets"] = {**target.max_domain_opsets, **changes.get("max_domain_opsets", {})}
-    changes["notes"] = (*target.notes, *(doubt for restriction in added for doubt in _doubts(restriction)))
     return replace(target, **{each.name: changes[each.name] for each in fields(target) if each.name in changes})
 
 
@@ -204,7 +206,7 @@ def _kept(restrictions: tuple[Restriction, ...], removed: tuple[str, ...]) -> li
 
 
 def _usage(inherited: Usage, table: Mapping[str, Any]) -> Usage:
-    changes = _read("key of usage", table, _USAGE)
+    changes = _read("key of usage", table, USAGE_KEYS)
     usage = replace(inherited, **changes)
     for key in changes.keys() - {"language"}:
         template = string.Template(changes[key])
@@ -225,31 +227,33 @@ def restriction_of(row: Any, known_operators: Collection[str] = ()) -> Restricti
     for key in ("ops", "why"):
         if key not in _typed("A restriction", row, dict):
             raise InputError(f"A restriction needs the key {key!r}.")
-    remarks = _read("key of a restriction", row, _REMARKS | _CONDITIONS)
+    remarks = _read("key of a restriction", row, REMARKS | _CONDITIONS)
     conditions = {key: remarks.pop(key) for key in row if key in _CONDITIONS}
-    _operators("ops", [*remarks["ops"], *conditions.get("fed_by", ())], known_operators)
+    patterns = [conditions[key] for key in OF_SEVERAL_NODES if key in conditions]
+    _operators("ops", [*remarks["ops"], *(kind for each in patterns for kind in each.kinds)], known_operators)
     named = [name for key in ("is", "is_not", "computed", "given", "omitted") for name in conditions.get(key, ())]
     if "when" in conditions:
         named += conditions["when"].operands
+    if conditions.get("operand", "*") != "*":
+        named.append(conditions["operand"])
     # A misspelt operand would make a restriction that never applies.
-    for error in _unknown_operands(remarks["ops"], named):
+    for error in unknown_operands(remarks["ops"], named):
         raise error
-    _require_a_run(conditions)
+    _require_a_run(conditions, patterns)
     return Restriction(conditions=conditions, **remarks)
 
 
-def _require_a_run(conditions: Mapping[str, Any]) -> None:
-    chain = conditions.get("fed_by", ())
-    if "tangled" in conditions and not chain:
-        raise InputError("The key 'tangled' is about the nodes that fed_by names, so it needs that key.")
+def _require_a_run(conditions: Mapping[str, Any], patterns: list[Pattern]) -> None:
+    if "tangled" in conditions and not patterns:
+        raise InputError("The key 'tangled' is about the nodes that fed_by or pattern names, so it needs one of them.")
     for op, expression in conditions.get("feeder_when", {}).items():
-        if op not in chain:
-            raise InputError(f"feeder_when names {op!r}, which is not in fed_by.")
-        for error in _unknown_operands((op,), expression.operands):
+        if not any(op in each.kinds for each in patterns):
+            raise InputError(f"feeder_when names {op!r}, which is not in fed_by or pattern.")
+        for error in unknown_operands((op,), expression.operands):
             raise error
 
 
-def _unknown_operands(ops: tuple[str, ...], names: list[str]) -> Iterator[InputError]:
+def unknown_operands(ops: tuple[str, ...], names: list[str]) -> Iterator[InputError]:
     valid = operand_names(ops) if names else None
     if valid is None:
         return
@@ -257,11 +261,3 @@ def _unknown_operands(ops: tuple[str, ...], names: list[str]) -> Iterator[InputE
     for name in names:
         if name.lower() not in lowered and not POSITION.fullmatch(name):
             yield unknown_name(f"operand of {ops[0]} called", name, sorted(valid))
-
-
-def _doubts(restriction: Restriction) -> Iterator[str]:
-    """Mistakes that files of format 1 were allowed to have."""
-    operand = restriction.conditions.get("operand", "*")
-    if operand != "*":
-        for error in _unknown_operands(restriction.ops, [operand]):
-            yield f"The restriction {restriction.why!r} never applies. {error}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from onnxfix._graph.facts import Fact
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Node
 from onnxfix._graph.operands import MOVED, Operands
+from onnxfix._graph.patterns import Match, Pattern
 from onnxfix._graph.shapes import listed
 from onnxfix._graph.tensor import Tensor
 
@@ -26,6 +27,9 @@ class Subject(Operands):
     def __init__(self, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> None:
         super().__init__(node, facts)
         self.index = index
+
+    def matches(self, pattern: Pattern) -> Iterator[Match]:
+        return pattern.matches(self.node, self.facts, self.index.producer)
 
     def tensor_name(self, name: str) -> str:
         """The tensor given for an input or output, such as "X" or "inputs[1]"; "" if there is none."""

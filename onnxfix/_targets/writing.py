@@ -22,7 +22,7 @@ from onnxfix._targets.settings import CONDITION_KEYS
 
 Table = Mapping[str, Any]
 _WIDTH = 116
-_FIRST_SETTINGS = ("format", "name", "extends", "evidence")
+_FIRST_SETTINGS = ("format", "title", "extends", "evidence")
 _ROW_ORDER = ("id", "ops", *CONDITION_KEYS, "miscomputes", "rewrite", "why", "advice", "evidence", "message", "example")
 # The settings that are sets of names, so that a second finding adds to the first.
 _NAME_SETS = re.compile(r"(add|remove)_operators|\w+_types|prefer")
@@ -51,7 +51,7 @@ def write(path: Path, settings: Table, restrictions: Iterable[Table] = (), comme
 def added_to(text: str, settings: Table, restrictions: Iterable[Table] = (), comment: str = "") -> str:
     """The text of a target file with these settings and restrictions. `comment` heads a new file.
 
-    A file keeps its name and what it extends. Sets of names are joined, and other settings replaced.
+    A file keeps its title and what it extends. Sets of names are joined, and other settings replaced.
     """
     document = tomlkit.parse(text)
     is_new = not document

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph import symbols
-from onnxfix._graph.edits import Namer, map_graphs, prune_orphans
+from onnxfix._graph.edits import Namer, map_graphs
 from onnxfix._graph.facts import Dim
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Port
@@ -17,6 +17,7 @@ from onnxfix._graph.operands import Operands
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.edit_contract import BatchAxis, Batched, EditBlocked, EditContext, Edited
 from onnxfix._pipeline.options import Options
+from onnxfix._rewrite.rewriter import splice
 from onnxfix._support.errors import InputError, unknown_name
 from onnxfix._support.wording import counted, first_few
 from onnxfix._targets.objections import Problem
@@ -55,10 +56,9 @@ def _freed(model: Model, before: Model, size: int, name: str) -> Edited:
     old = facts_of(model)
     batch = Batch(size, model.opset, old, Facts(old), Namer.for_tensors(model.graph), {}, first.name)
     input_axes = {port.name: _possible_axes(port, first, size) for port in model.graph.inputs}
-    rewritten = Walk(model.graph, batch, input_axes).run()
-    nodes = [node for each in rewritten for node in each.nodes]
-    constants = {key: tensor for each in rewritten for key, tensor in each.constants.items()}
-    graph = _redeclared(prune_orphans(model.graph.with_nodes(nodes, constants), model.graph), batch, name)
+    visited = zip(model.graph.nodes, Walk(model.graph, batch, input_axes).run(), strict=True)
+    patches = {node.result: patch for node, patch in visited if patch.nodes[-1] is not node}
+    graph = _redeclared(splice(model, patches).graph, batch, name)
     axes = _axes(graph, batch)
     warnings = list(_warnings(model.graph, batch))
     for was, now in zip(before.graph.outputs, graph.outputs, strict=True):
@@ -66,7 +66,7 @@ def _freed(model: Model, before: Model, size: int, name: str) -> Edited:
             axes[now.name] = BatchAxis(0, is_added=True)
             warnings.append(f"The output {now.name!r} gains a first axis for the batch, which had been squeezed away.")
     freed = [port.name for port in graph.inputs if port.name in batch.placements]
-    changed = counted(sum(each.is_changed for each in rewritten), "node")
+    changed = counted(len(patches), "node")
     summary = f"{first_few(freed)}: batch {size} -> any; {changed} had it built in"
     return Edited(model.with_graph(graph), summary, Batched(size, axes), tuple(warnings))
 

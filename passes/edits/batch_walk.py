@@ -7,14 +7,14 @@ leaves a choice of axes, the likeliest is taken, and the walk goes back to it if
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from onnxfix._graph import symbols
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import Facts
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
-from onnxfix._graph.tensor import Tensor
+from onnxfix._rewrite.patch import Patch
 
 from .batch_operators import mended, require_apart, with_shared_operands
 from .batch_reshapes import RESHAPING, placements_after_reshape, reshaped
@@ -32,13 +32,6 @@ class Stuck(Exception):
         self.node = node
 
 
-@dataclass
-class Rebatched:
-    nodes: list[Node] = field(default_factory=list)
-    constants: dict[str, Tensor] = field(default_factory=dict)
-    is_changed: bool = False
-
-
 class Walk:
     """A place is a node's index, or for an input a negative number."""
 
@@ -51,10 +44,10 @@ class Walk:
         self._taken: dict[int, int] = {}
         self._option_counts: dict[int, int] = {}
 
-    def run(self) -> list[Rebatched]:
+    def run(self) -> list[Patch]:
         """One for each node."""
         nodes = self._graph.nodes
-        done: list[Rebatched] = []
+        done: list[Patch] = []
         furthest: tuple[int, Stuck] | None = None
         self._enter_inputs()
         for _ in range(_VISITS_PER_NODE * len(nodes) + _SPARE_VISITS):
@@ -112,7 +105,7 @@ class Walk:
         if batch.new[name].shape != shape:
             batch.new[name] = Fact(batch.old[name].dtype, shape, batch.old[name].container)
 
-    def _visit(self, place: int, node: Node) -> Rebatched:
+    def _visit(self, place: int, node: Node) -> Patch:
         site = NodeContext(self._batch, node)
         self._option_counts.pop(place, None)
         if site.batched and node.kind in RESHAPING and site.anchor == node.inputs[0]:
@@ -124,7 +117,7 @@ class Walk:
             self._infer(site, new)
             for name in filter(None, node.outputs):
                 self._place(name, self._placement_of(name, site))
-        return Rebatched([*site.nodes, new], site.constants, new is not node)
+        return Patch([*site.nodes, new], site.constants)
 
     def _infer(self, site: NodeContext, node: Node) -> None:
         facts: Facts = self._batch.new

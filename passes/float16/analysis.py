@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
 from onnxfix._evaluate.float16.operands import SINGLE_OR_HALF, short_shape_tensors
 from onnxfix._evaluate.float16.ranges import LARGEST, Ranges
-from onnxfix._graph.edits import map_graphs, prune, read_names, rename_node
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import REARRANGE
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.patch import Patch
+from onnxfix._rewrite.rewriter import Rewriter, splice
 
 from .hazards import Hazard
 
@@ -37,8 +37,11 @@ class Mitigation:
     @staticmethod
     def of(hazard: Hazard, g: Builder, result: Value) -> Mitigation:
         """The builder's nodes in place of its node."""
-        names = {result.name: g.node.result}
-        return Mitigation([hazard], {g.node.result: [rename_node(node, names) for node in g.nodes]}, g.constants)
+        return Mitigation.by_patch(hazard, g.node, Patch.of(g, [result]))
+
+    @staticmethod
+    def by_patch(hazard: Hazard, node: Node, patch: Patch) -> Mitigation:
+        return Mitigation([hazard], {node.result: patch.nodes}, patch.constants)
 
 
 class RangeAnalysis:
@@ -49,7 +52,8 @@ class RangeAnalysis:
         self.facts = facts_of(model)
         self._margin = margin
         self._index = model.graph.index
-        self.space = Workspace.of(model)
+        self.rewriter = Rewriter(model)
+        self.space = self.rewriter.space
         # The inputs and outputs of the model and of its subgraphs.
         self.ports = {name for graph in model.graph.graphs() for name in (*graph.input_names, *graph.output_names)}
 
@@ -104,23 +108,10 @@ class RangeAnalysis:
         return peak * self._margin > LARGEST
 
 
-def with_rewrites(model: Model, rewrites: Iterable[Mitigation]) -> Model:
-    replacements: dict[str, list[Node]] = {}
-    constants: dict[str, Tensor] = {}
-    for rewrite in rewrites:
-        replacements |= rewrite.nodes
-        constants |= rewrite.constants
-
-    def rewritten(graph: Graph) -> Graph:
-        return graph.with_nodes([new for node in graph.nodes for new in _replacement(node, replacements)])
-
-    graph = map_graphs(model.graph, rewritten)
-    unread = {name for inner in model.graph.graphs() for name in inner.own_names} - read_names(model.graph)
-    return model.with_graph(prune(graph.with_nodes(list(graph.nodes), constants), unread))
-
-
-def _replacement(node: Node, replacements: Mapping[str, list[Node]]) -> list[Node]:
-    nodes = replacements.get(node.result, [node])
-    if any(new.name == node.name for new in nodes):
-        return nodes
-    return [*nodes[:-1], replace(nodes[-1], name=node.name)]
+def with_rewrites(model: Model, rewrites: Collection[Mitigation]) -> Model:
+    """Their constants go into the main graph, since nodes in several graphs may share them."""
+    graph = splice(model, {name: Patch(nodes) for each in rewrites for name, nodes in each.nodes.items()}).graph
+    constants = {
+        name: tensor for each in rewrites for name, tensor in each.constants.items() if graph.index.is_read(name)
+    }
+    return model.with_graph(graph.with_nodes(list(graph.nodes), constants))

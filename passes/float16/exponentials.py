@@ -3,41 +3,108 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from onnxfix._evaluate.float16.ranges import SMALLEST_NORMAL
 from onnxfix._graph.ir import Node
+from onnxfix._graph.operands import Operands
+from onnxfix._graph.patterns import Match
 from onnxfix._rewrite import Builder, Value
+from onnxfix._rewrite.cases import GraphCase
+from onnxfix._rewrite.declining import applies
+from onnxfix._rewrite.registry import rewrite
 
 from .analysis import Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind, reaches
 
 _FAINT_SUM = 2.0**-10
-_SHIFTED = "the largest exponent is subtracted first"
 
-# The Exp, the safe form of what is made from it, and what that does.
-_Match = tuple[Node, Callable[[Builder], Value], str]
+
+def _axes(reduction: Operands) -> list[int] | None:
+    applies(not reduction.is_unknown("axes") and (reduction.get("axes") or not reduction.get("noop_with_empty_axes")))
+    return list(reduction.get("axes") or ()) or None
+
+
+@rewrite(
+    "Div(Exp(x), total := ReduceSum(exp := Exp(x), ...))",
+    GraphCase("opset 11 (float[n,5] x) => (y) { e = Exp(x)  s = ReduceSum<axes = [1]>(e)  y = Div(e, s) }"),
+)
+def shifted_softmax(g: Builder, x: Value, total: Operands) -> Value:
+    """The largest exponent is subtracted first."""
+    applies(total.get("keepdims"))
+    axes = _axes(total)
+    shifted = g.Exp(x - g.ReduceMax(x, axes))
+    return shifted / g.ReduceSum(shifted, axes)
+
+
+@rewrite(
+    """Log(total := ReduceSum(exp := Exp(x), ...))
+    | (total := ReduceLogSum(exp := Exp(x), ...))
+    | (exp := (total := ReduceLogSumExp(x, ...)))""",
+    GraphCase("opset 11 (float[n,5] x) => (y) { e = Exp(x)  s = ReduceSum<axes = [1]>(e)  y = Log(s) }"),
+    GraphCase("opset 13 (float[n,5] x) => (y) { e = Exp(x)  y = ReduceLogSum<keepdims = 0>(e) }"),
+    GraphCase("opset 13 (float[n,5] x) => (y) { y = ReduceLogSumExp<axes = [0], keepdims = 0>(x) }"),
+)
+def shifted_log_of_sum(g: Builder, x: Value, total: Operands) -> Value:
+    """The largest exponent is subtracted first."""
+    axes = _axes(total)
+    keepdims = total.get("keepdims")
+    largest = g.ReduceMax(x, axes)
+    rest = g.Log(g.ReduceSum(g.Exp(x - largest), axes, keepdims=keepdims))
+    return rest + (largest if keepdims else g.ReduceMax(x, axes, keepdims=0))
+
+
+@rewrite(
+    "Log(Add(exp := Exp(x), 1))",
+    GraphCase("opset 13 (float[n,5] x) => (y) <float one = {1}> { e = Exp(x)  s = Add(one, e)  y = Log(s) }"),
+)
+def stable_softplus(g: Builder, x: Value) -> Value:
+    """The exponent is never positive."""
+    return g.Relu(x) + g.Log(g.Exp(-g.Abs(x)) + 1)
+
+
+@rewrite(
+    "Div(top, Add(exp := Exp(x), 1)) | Reciprocal(Add(exp := Exp(x), 1))",
+    GraphCase("opset 13 (float[n,5] x) => (y) <float one = {1}> { e = Exp(x)  s = Add(e, one)  y = Div(e, s) }"),
+    GraphCase("opset 13 (float[n,5] x) => (y) <float one = {1}> { e = Exp(x)  s = Add(e, one)  y = Div(x, s) }"),
+    GraphCase("opset 13 (float[n,5] x) => (y) <float one = {1}> { e = Exp(x)  s = Add(e, one)  y = Reciprocal(s) }"),
+)
+def as_sigmoid(g: Builder, x: Value, exp: Value, top: Value | None) -> Value:
+    """It is now a Sigmoid."""
+    return g.Sigmoid(x) if top and top.name == exp.name else g.Sigmoid(-x) * (top or 1)
+
+
+@rewrite(
+    "Log(softmax := Softmax(x))",
+    GraphCase("opset 11 (float[n,5,2] x) => (y) { p = Softmax<axis = 1>(x)  y = Log(p) }"),
+)
+def as_log_softmax(g: Builder, x: Value, softmax: Operands) -> Value:
+    """It is now a LogSoftmax."""
+    return g.at(softmax.node.opset, "LogSoftmax", 1, x, **softmax.node.attrs)[0]
 
 
 def rewrite_exponentials(analysis: RangeAnalysis) -> Iterator[Mitigation]:
-    for node in analysis.nodes("Div", "Log", "Reciprocal", "ReduceLogSum", "ReduceLogSumExp"):
-        match = _softmax(node, analysis) or _log_of_sum(node, analysis) or _sigmoid_or_softplus(node, analysis)
-        if match and (why := _hazard(match[0], analysis)):
-            exp, build, cure = match
-            g = analysis.builder(node)
-            yield Mitigation.of(Hazard(HazardKind.EXPONENTIAL, exp, why, cure), g, build(g))
-    for node in analysis.nodes("Log"):
-        softmax = analysis.producer(node.inputs[0], "Softmax")
-        if softmax and softmax.result in analysis.ranges and analysis.ranges[softmax.result].least < SMALLEST_NORMAL:
-            why = "it takes the logarithm of probabilities that vanish in float16"
-            fused = replace(softmax, op="LogSoftmax", outputs=node.outputs, name=node.name)
-            yield Mitigation(
-                [Hazard(HazardKind.UNDERFLOW, node, why, "it is now a LogSoftmax")], {node.result: [fused]}
-            )
+    for rule in (shifted_softmax, shifted_log_of_sum, stable_softplus, as_sigmoid, as_log_softmax):
+        # The docstring completes the sentence about the hazard.
+        cure = rule.summary[0].lower() + rule.summary[1:-1]
+        for node in analysis.nodes(*rule.subjects):
+            if proposed := analysis.rewriter.propose(rule, node):
+                patch, match = proposed
+                if hazard := _hazard(match, cure, analysis):
+                    yield Mitigation.by_patch(hazard, node, patch)
 
 
-def _hazard(exp: Node, analysis: RangeAnalysis) -> str:
+def _hazard(match: Match, cure: str, analysis: RangeAnalysis) -> Hazard | None:
+    if "exp" in match.tensors:
+        why = _danger(match.node("exp"), analysis)
+        return Hazard(HazardKind.EXPONENTIAL, match.node("exp"), why, cure) if why else None
+    probabilities = analysis.ranges.get(match.tensors["softmax"])
+    why = "it takes the logarithm of probabilities that vanish in float16"
+    is_faint = probabilities and probabilities.least < SMALLEST_NORMAL
+    return Hazard(HazardKind.UNDERFLOW, match.nodes[0], why, cure) if is_faint else None
+
+
+def _danger(exp: Node, analysis: RangeAnalysis) -> str:
     exponents = analysis.ranges.get(exp.inputs[0])
     if exponents is None:
         return ""
@@ -60,72 +127,3 @@ def _hazard(exp: Node, analysis: RangeAnalysis) -> str:
 def _results(exp: Node, analysis: RangeAnalysis) -> list[str]:
     names = [exp.result, *(node.result for node in analysis.readers(exp.result) if exp.op == "Exp")]
     return [name for name in names if name in analysis.ranges] or [exp.inputs[0]]
-
-
-def _axes(reduction: Node, analysis: RangeAnalysis) -> list[int] | None:
-    return list(analysis.operands(reduction).get("axes") or ()) or None
-
-
-def _has_plain_axes(reduction: Node, analysis: RangeAnalysis) -> bool:
-    operands = analysis.operands(reduction)
-    return not operands.is_unknown("axes") and not (operands.get("noop_with_empty_axes") and not operands.get("axes"))
-
-
-def _softmax(node: Node, analysis: RangeAnalysis) -> _Match | None:
-    exp = analysis.producer(node.inputs[0], "Exp")
-    total = analysis.producer(node.inputs[-1], "ReduceSum")
-    if not (node.op == "Div" and exp and total and _has_plain_axes(total, analysis)):
-        return None
-    twin = analysis.producer(total.inputs[0], "Exp")
-    if not twin or twin.inputs != exp.inputs or not analysis.operands(total).get("keepdims"):
-        return None
-
-    def build(g: Builder) -> Value:
-        x = g.value(exp.inputs[0])
-        axes = _axes(total, analysis)
-        shifted = g.Exp(x - g.ReduceMax(x, axes))
-        return shifted / g.ReduceSum(shifted, axes)
-
-    return twin, build, _SHIFTED
-
-
-def _log_of_sum(node: Node, analysis: RangeAnalysis) -> _Match | None:
-    total = analysis.producer(node.inputs[0], "ReduceSum") if node.op == "Log" else node
-    if not total or not total.op.startswith("Reduce") or not _has_plain_axes(total, analysis):
-        return None
-    exp = total if total.op == "ReduceLogSumExp" else analysis.producer(total.inputs[0], "Exp")
-    if not exp:
-        return None
-
-    def build(g: Builder) -> Value:
-        x = g.value(exp.inputs[0])
-        axes = _axes(total, analysis)
-        keepdims = analysis.operands(total).get("keepdims")
-        largest = g.ReduceMax(x, axes)
-        rest = g.Log(g.ReduceSum(g.Exp(x - largest), axes, keepdims=keepdims))
-        return rest + (largest if keepdims else g.ReduceMax(x, axes, keepdims=0))
-
-    return exp, build, _SHIFTED
-
-
-def _sigmoid_or_softplus(node: Node, analysis: RangeAnalysis) -> _Match | None:
-    """The logarithm of 1 + Exp(x), or a division by it."""
-    one_more = analysis.producer(node.inputs[-1], "Add")
-    guard = one_more and analysis.guard(one_more)
-    exp = analysis.producer(guard[0], "Exp") if guard and guard[1] == 1 else None
-    if (
-        not exp
-        or node.op.startswith("Reduce")
-        or analysis.facts[exp.result].rank != analysis.facts[node.inputs[-1]].rank
-    ):
-        return None
-
-    def build(g: Builder) -> Value:
-        x = g.value(exp.inputs[0])
-        if node.op == "Log":
-            return g.Relu(x) + g.Log(g.Exp(-g.Abs(x)) + 1)
-        if node.op == "Div" and node.inputs[0] == exp.result:
-            return g.Sigmoid(x)
-        return g.Sigmoid(-x) * (g.value(node.inputs[0]) if node.op == "Div" else 1)
-
-    return exp, build, "the exponent is never positive" if node.op == "Log" else "it is now a Sigmoid"

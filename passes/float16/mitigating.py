@@ -11,7 +11,8 @@ from onnxfix._evaluate.float16.ranges import Range
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Context
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._targets.objections import problems
 
 from .analysis import Mitigation, RangeAnalysis, with_rewrites

@@ -12,8 +12,9 @@ from onnxfix._evaluate.float16.lockstep import Simulator
 from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
 from onnxfix._evaluate.tolerance import worst
 from onnxfix._graph import dtypes
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Caveats, Context, Outcome
+from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._support.errors import VerificationError
 from onnxfix._targets.objections import problems
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._graph.operands import Operands
-from onnxfix._pipeline.contract import Caveats, Context, Outcome
+from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._pipeline.interface import Interface
 from onnxfix._support.errors import brief
 
-from ..editing import objector
 from ..lower.ml.scores import ML
 
 
@@ -23,7 +23,7 @@ def unzip_class_scores(model: Model, context: Context) -> Outcome | None:
     maps = [node for node in graph.nodes if node.kind == f"{ML}ZipMap" and node.result in graph.output_names]
     if not maps or not context.allows(Interface.RETYPE):
         return None
-    objects = objector(model, context)
+    objects = context.objector(model)
     index = graph.index
     facts = facts_of(model)
     maps = [node for node in maps if objects(node) and not index.readers(node.result)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._rewrite import BOOL, F32, I64, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
+from onnxfix._rewrite.cases import GraphCase
 
 from ..idioms import END, dim, from_front, scalar, take, vector
 
@@ -72,7 +73,12 @@ def top_k_always_sorted(g: Builder, x: Value, axis: int) -> Outputs:
     return g.older(axis=axis if axis == -1 else x.axis(axis), sorted=None)
 
 
-@downgrade("Scan-11")
+@downgrade(
+    "Scan-11",
+    GraphCase("""opset 11 (float[3,2] x) => (float[2,3] y) {
+        y = Scan<num_scan_inputs = 1, scan_input_axes = [1],
+            body = b (float[3] row) => (float[3] t) { t = Neg(row) }>(x) }"""),
+)
 def scan_axes_from_front(g: Builder, scan_input_axes: list[int] | None, scan_output_axes: list[int] | None) -> Outputs:
     require(min([0, *(scan_input_axes or ()), *(scan_output_axes or ())]) == 0, "Scan-9 takes no negative axes")
     return g.older()

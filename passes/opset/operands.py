@@ -26,6 +26,7 @@ from onnxfix._rewrite import (
     upgrade,
     weights,
 )
+from onnxfix._rewrite.cases import GraphCase
 
 from ..idioms import clip_bounds, dim, filled, reshape
 
@@ -38,17 +39,36 @@ def without_broadcasting(g: Builder, inputs: list[Value]) -> Outputs:
     return g.older()
 
 
-@downgrade("Scan-9")
+@downgrade(
+    "Scan-9",
+    GraphCase(
+        """opset 9 (float[3,2] x) => (float[3,2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] t) { t = Neg(row) }>(x) }""",
+        declines="batch axis",
+    ),
+)
 def scan_with_batch_axis(g: Builder) -> Outputs:
     raise Declined("Scan-8 has a batch axis that later versions dropped")
 
 
-@upgrade("Scan-9")
+@upgrade(
+    "Scan-9",
+    GraphCase(
+        """opset 8 (float[1,3,2] x) => (float[1,3,2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] t) { t = Neg(row) }>("", x) }""",
+        declines="batch axis",
+    ),
+)
 def scan_without_batch_axis(g: Builder) -> Outputs:
     raise Declined("Scan-8 has a batch axis that later versions dropped")
 
 
-@downgrade("If-11")
+@downgrade(
+    "If-11",
+    GraphCase("""opset 11 (float[2] x, bool c) => (float[2] y) {
+        y = If<then_branch = t () => (float[2] a) { a = Neg(x) },
+            else_branch = e () => (float[2] b) { b = Exp(x) }>(c) }"""),
+)
 def if_with_equal_branches(g: Builder, then_branch: Graph, else_branch: Graph) -> Outputs:
     pairs = zip(then_branch.output_names, else_branch.output_names, strict=True)
     differ = any(shapes_clash(g.facts[a].shape, g.facts[b].shape) for a, b in pairs)
@@ -56,7 +76,12 @@ def if_with_equal_branches(g: Builder, then_branch: Graph, else_branch: Graph) -
     return g.older()
 
 
-@downgrade("Loop-11")
+@downgrade(
+    "Loop-11",
+    GraphCase("""opset 11 (float[2] x) => (float[2] y) <int64 turns = {3}, bool yes = {1}> {
+        y = Loop<body = b (int64 i, bool go, float[2] s) => (bool again, float[2] t) {
+            again = Identity(go)  f = Cast<to = 1>(i)  t = Add(s, f) }>(turns, yes, x) }"""),
+)
 def loop_with_state(g: Builder, inputs: list[Value | None]) -> Outputs:
     require(len(inputs) > 2, "Loop-1 needs a carried value")
     return g.older()

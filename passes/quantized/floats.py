@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Burden, Cost
+from onnxfix._graph.caveats import Burden, Caveats, Cost
 from onnxfix._graph.dtypes import FLOAT, Array
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Caveats, Context, Outcome
+from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Declined, Outputs, Value, applies, require
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter, Rewritten, richer_opsets
+from onnxfix._support.wording import tally
 
-from ..editing import Editor, Rewritten, edit, objector, tally
 from ..idioms import take, widened
 from ..lower.contrib.fused import padded_inputs
 from ..lower.quantized.quantization import (
@@ -49,7 +51,7 @@ def compute_in_floats(model: Model, context: Context) -> Outcome | None:
     """
     if not context.options.dequantize or not any(node.kind in _KINDS for node in model.graph.all_nodes()):
         return None
-    objects = objector(model, context)
+    objects = context.objector(model)
     refused = {
         node
         for node in model.graph.all_nodes()
@@ -59,7 +61,10 @@ def compute_in_floats(model: Model, context: Context) -> Outcome | None:
         return None  # The lowering makes a float of such a bias, at no cost.
     chosen = refused | _weights_beside(model, refused)
     declined: list[str] = []
-    edited = edit(model, context, lambda g: g.edited(_Floats(g, chosen, declined).rewrite))
+    rewriter = Rewriter(model, context.bounds(model))
+    for g in rewriter.editors():
+        g.walk(_Floats(g, chosen, declined).rewrite)
+    edited = rewriter.finish(richer_opsets(model, context.target))
     if edited is None:
         return Outcome(model, warnings=tuple(declined)) if declined else None
     return described(model, edited, [node for node in edited.replaced if node in chosen], declined)
@@ -69,7 +74,8 @@ def described(model: Model, edited: Rewritten, replaced: list[Node], declined: l
     """The outcome of computing these nodes in floats, with what that costs."""
     before = _weight_bytes(model)
     after = _weight_bytes(edited.model)
-    summary = f"{tally(replaced)} -> floats; the weights take {_megabytes(after)} instead of {_megabytes(before)}"
+    ops = tally(node.op for node in replaced)
+    summary = f"{ops} -> floats; the weights take {_megabytes(after)} instead of {_megabytes(before)}"
     caveats = edited.caveats | Caveats(costs=(Cost(Burden.SLOWER, _SLOWER),))
     if after > _MUCH_LARGER * before > 0:
         growth = f"--dequantize makes the weights {after / before:.1f} times as large."

@@ -8,8 +8,7 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Node
 from onnxfix._graph.op_classes import SELECT
 from onnxfix._rewrite import Value
-
-from ..editing import Editor
+from onnxfix._rewrite.editor import Editor
 
 # Quantizers leave a Resize on the integers too, although it may interpolate.
 _MOVERS = SELECT | {"Resize"}

@@ -10,12 +10,12 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Label
-from onnxfix._rewrite.driver import CONVERSION, Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import CONVERSION, Goal
 from onnxfix._rewrite.registry import rules
+from onnxfix._support.wording import tally
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import is_allowed
-
-from ..editing import tally
 
 _PER_AXIS_OPSET = 13
 # Where the operators that may have a scale for each channel have it.
@@ -50,7 +50,7 @@ def restate_as_qdq(model: Model, context: Context) -> Outcome | None:
     restated = {node: patch.rule for node, patch in result.rewrites if patch.rule != CONVERSION}
     if not restated or not result.uniform:
         return None
-    summary = f"{tally(restated)} -> QDQ"
+    summary = f"{tally(node.op for node in restated)} -> QDQ"
     if opset != model.opset:
         summary += f" at opset {opset}, for the scales per channel"
     return Outcome(result.model, f"{summary}; each may round the other way, by one quantization step")

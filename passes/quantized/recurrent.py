@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph import dtypes
+from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Caveats, Context, Outcome
+from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Builder, Burden, Declined, Outputs, Value, require
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
 
-from ..editing import Editor, edit, objector
 from ..idioms import concat, dim, filled, flip, take
 from ..lower.contrib.fused import MS, padded_inputs
 from ..lower.quantized.quantization import BYTE_SPAN, dynamic_levels, whole_product
@@ -30,7 +32,7 @@ def compute_lstm_in_floats(model: Model, context: Context) -> Outcome | None:
     found = [node for node in model.graph.all_nodes() if node.kind == f"{MS}DynamicQuantizeLSTM"]
     if not context.options.dequantize or not found:
         return None
-    chosen = set(filter(objector(model, context), found))
+    chosen = set(filter(context.objector(model), found))
     declined: list[str] = []
 
     def rewrite(g: Editor) -> Outputs | None:
@@ -40,7 +42,9 @@ def compute_lstm_in_floats(model: Model, context: Context) -> Outcome | None:
             declined.append(f"--dequantize leaves {g.node.op} {g.node.label!r} as it is: {why.reason}.")
             return None
 
-    edited = edit(model, context, lambda g: g.edited(lambda: rewrite(g)))
+    rewriter = Rewriter(model, context.bounds(model))
+    rewriter.rewrite_each(rewrite)
+    edited = rewriter.finish(richer_opsets(model, context.target))
     if edited is None:
         return Outcome(model, warnings=tuple(declined)) if declined else None
     outcome = described(model, edited, list(edited.replaced), declined)

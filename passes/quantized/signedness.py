@@ -16,9 +16,11 @@ from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Declined, Outputs, Value, applies
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
+from onnxfix._support.wording import tally
 from onnxfix._targets.objections import QUANTIZERS, node_objections
 
-from ..editing import Editor, edit, objector, tally
 from ..idioms import reshape
 from .moving import interpolates, is_mover, moved, whole_part, writes_zeros
 
@@ -34,11 +36,16 @@ def change_signedness(model: Model, context: Context) -> Outcome | None:
     """
     if not any(node.kind in QUANTIZERS for node in model.graph.all_nodes()):
         return None
-    objects = objector(model, context)
-    edited = edit(model, context, lambda g: g.edited(_Requantizer(g, context, objects).rewrite))
+    objects = context.objector(model)
+    rewriter = Rewriter(model, context.bounds(model))
+    for g in rewriter.editors():
+        g.walk(_Requantizer(g, context, objects).rewrite)
+    edited = rewriter.finish(richer_opsets(model, context.target))
     if edited is None:
         return None
-    return Outcome(edited.model, f"restated {tally(edited.replaced)} in the form that the target takes")
+    return Outcome(
+        edited.model, f"restated {tally(node.op for node in edited.replaced)} in the form that the target takes"
+    )
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.operands import MOVED
 from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import to_one_opset
 from onnxfix._support.errors import InputError, UnsupportedError
 from onnxfix._support.wording import counted
-from onnxfix._targets import catalogue
 
 from .meanings import change_of_meaning, fits, fitting_opsets
 from .wording import ambiguous, some
@@ -60,11 +59,10 @@ def in_one_opset(model: Model) -> Model:
     strays = {node.result: node for node in model.graph.all_nodes() if node.opset != model.opset and not node.domain}
     if not strays:
         return model
-    for opset in (model.opset, max(node.opset for node in strays.values())):
-        result = legalize(model, Goal(opset, catalogue.resolve("generic")))
-        if result.uniform:
-            needed = schemas.ir_version_for(opset) if opset > model.opset else 4
-            return replace(result.model, ir_version=max(model.ir_version, 4, needed))
+    result = to_one_opset(model, (model.opset, max(node.opset for node in strays.values())))
+    if result.uniform:
+        needed = schemas.ir_version_for(result.model.opset) if result.model.opset > model.opset else 4
+        return replace(result.model, ir_version=max(model.ir_version, 4, needed))
     blocker = result.blockers[0]
     raise UnsupportedError(f"The nodes belong to different opsets, and {blocker.place!r} cannot follow: {blocker.why}.")
 

@@ -4,58 +4,41 @@ from __future__ import annotations
 
 import functools
 import operator
-from dataclasses import replace
 
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.edits import map_graphs, rename_node
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.builder import Outputs
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
 from onnxfix._support.wording import counted
-from onnxfix._targets.importers import is_raw_source, needed_at_import, size_faults
-
-from ..repair.node_forms import in_one_opset
+from onnxfix._targets.importers import import_faults, is_raw_source, needed_at_import
 
 
 def restate_sizes(model: Model, context: Context) -> Outcome | None:
     """For TVM, which must know each size as it imports: compute sizes only with operators that its importer folds."""
     target = context.target
-    if not target.folds_at_import or not any(size_faults(target, model)):
+    if not target.folds_at_import or not any(import_faults(target, model)):
         return None
-    space = Workspace.of(model)
     needed = needed_at_import(model)
     uncast = {name for node in model.graph.all_nodes() if node.op != "Cast" for name in node.inputs}
     uncast.update(name for graph in model.graph.graphs() for name in graph.output_names)
-    restated: list[Node] = []
 
-    def restate(graph: Graph) -> Graph:
-        nodes = []
-        constants = {}
-        for node in graph.nodes:
-            g = Builder(space, node)
-            if is_raw_source(node, space.facts) and node.result in uncast:
-                raw = space.names.fresh(f"{node.result}/~raw")
-                nodes += [
-                    replace(node, outputs=(raw,)),
-                    Node("Cast", (raw,), node.outputs, {"to": dtypes.INT64}, node.opset),
-                ]
-            elif node.result in needed and (result := _foldable_form(g)) and g.nodes:
-                nodes += [rename_node(new, {result.name: node.result}) for new in g.nodes]
-                constants.update(g.constants)
-            else:
-                nodes.append(node)
-                continue
-            restated.append(node)
-        return graph.with_nodes(nodes, constants)
+    def restate(g: Editor) -> Outputs | None:
+        if is_raw_source(g.node, g.facts) and g.node.result in uncast:
+            return [g.Cast(g.again(g.node, g.inputs)[0], to=dtypes.INT64)]
+        result = _foldable_form(g) if g.node.result in needed else None
+        return [result] if result and g.nodes else None
 
-    graph = map_graphs(model.graph, restate)
-    if not restated:
+    rewriter = Rewriter(model)
+    rewriter.rewrite_each(restate)
+    if not (rewritten := rewriter.finish(sorted({model.opset, *richer_opsets(model, target)}))):
         return None
     warning = f"{target.title} can import the result only with shape_dict, as in the call below."
-    return Outcome(in_one_opset(model.with_graph(graph)), f"restated {counted(len(restated), 'node')}", (warning,))
+    return Outcome(rewritten.model, f"restated {counted(len(rewritten.replaced), 'node')}", (warning,))
 
 
 def _foldable_form(g: Builder) -> Value | None:

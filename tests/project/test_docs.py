@@ -8,8 +8,7 @@ import generate_docs
 import pytest
 from helpers import ROOT
 
-from onnxfix._targets.predicates.nodes import FORMS
-from onnxfix._targets.settings import KEYS
+from onnxfix._targets.settings import CONDITION_KEYS, REMARKS, SETTINGS, USAGE_KEYS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # `sh` blocks need other hardware or a fresh clone; `python title="..."` blocks are excerpts or need torch.
@@ -49,6 +48,6 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_setting_and_form_of_a_target_file_is_described():
+def test_every_key_of_a_target_file_is_described():
     text = (ROOT / "docs" / "target-files.md").read_text()
-    assert [name for name in (*KEYS, *FORMS) if f"`{name}`" not in text] == []
+    assert [name for name in (*SETTINGS, *USAGE_KEYS, *REMARKS, *CONDITION_KEYS) if f"`{name}`" not in text] == []

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import onnx
 import pytest
 import run_examples
 from exports import MANIFEST, right_answers
@@ -172,3 +173,15 @@ def test_float64_is_narrowed_beside_a_pole_only_on_request(openvino):
 def test_float64_is_narrowed_although_a_probe_would_overflow(openvino):
     model = parse("g (double[2] x) => (double[2] y) { y = Exp(x) }")
     assert_close(outputs(openvino, repaired(model), [0.5, 80]), [np.exp([0.5, 80])])
+
+
+def test_renaming_the_tensors_does_not_raise_a_threshold_again():
+    text = """g (float[1,4,4] boxes, float[1,1,4] scores) => (int64[?,3] y) {
+        y = NonMaxSuppression(boxes, scores, most, overlap) }"""
+    once = apply_passes(parse(text, 13, most=[4], overlap=[0.5]), "openvino").model
+    (node,) = once.graph.node
+    (threshold,) = (tensor for tensor in once.graph.initializer if tensor.name == node.input[3])
+    threshold.name = node.input[3] = "renamed"
+    twice = apply_passes(once, "openvino").model
+    values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in twice.graph.initializer}
+    assert values[twice.graph.node[0].input[3]] == np.nextafter(np.float32(0.5), np.float32(1))

@@ -9,7 +9,8 @@ import onnxfix
 from onnxfix._files.load import load
 from onnxfix._graph import dtypes
 from onnxfix._rewrite import Builder, Burden, Condition, Label, Stage, Value, downgrade, lower, require, search
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import rules
 from onnxfix._support.bugs import InternalError
 from onnxfix._targets.catalogue import resolve

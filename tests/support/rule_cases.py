@@ -51,7 +51,8 @@ def build(op, case, opset, symbolic):
         elif spec is not None:
             constants.append(numpy_helper.from_array(np.asarray(spec), inputs[-1]))
     outputs = [f"out{index}" for index in range(case.outputs)]
-    node = helper.make_node(op, inputs, outputs, domain=domain, **case.attrs)
+    attrs = {name: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for name, v in case.attrs.items()}
+    node = helper.make_node(op, inputs, outputs, domain=domain, **attrs)
     graph = helper.make_graph([node], "case", infos, list(map(helper.make_empty_tensor_value_info, outputs)), constants)
     imports = [helper.make_opsetid("", opset)]
     if domain:

@@ -111,7 +111,7 @@ def test_an_expression_on_a_node_further_back():
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"tangled": True}, "needs that key"),
+        ({"tangled": True}, "needs one of them"),
         ({"fed_by": ["Erf"], "feeder_when": {"Div": "constant(A)"}}, "not in fed_by"),
         ({"fed_by": ["Div"], "feeder_when": {"Div": "constant(divisor)"}}, "divisor"),
     ],
@@ -219,7 +219,7 @@ def test_adding_to_a_file_keeps_what_it_has(target):
     words = "says \"\"\"no'''\n[[restrictions]]\\ \x1b"
     rows = [{"ops": ["Neg", "Relu"], "why": "in other words"}, {"ops": "Abs", "when": "rank(X) > 4", "why": words}]
     for _ in range(2):
-        writing.write(path, {"name": "Other", "remove_operators": ["Elu"], "max_opset": 13}, rows)
+        writing.write(path, {"title": "Other", "remove_operators": ["Elu"], "max_opset": 13}, rows)
     assert all(comment in path.read_text() for comment in ("# Mine.", "# Ours.", "# Why."))
     assert tomllib.loads(path.read_text()) == {
         "name": "Acme",
@@ -240,3 +240,33 @@ def test_an_example_fills_in_what_it_leaves_out():
     example = examples.build("opset 13 (float16[n3,2] x = {0.5,2.0,-1.0}) => (y) <float16[2] w> { y = Add(x, w) }")
     onnx.checker.check_model(example.model, full_check=True)
     assert np.array_equal(example.inputs["x"], np.float16([[0.5, 2], [-1, 0.5], [2, -1]]))
+
+
+def test_a_pattern_restricts_only_the_nodes_that_it_fits(target):
+    path = target(
+        '[[restrictions]]\nops = "Mul"\npattern = "Mul(x, Sigmoid(x))"\nrewrite = false\nwhy = "fuses a Swish"'
+    )
+    text = "g (float[2] x, float[2] z) => (float[2] y) {{ s = Sigmoid(x)  y = Mul(s, {}) }}"
+    with pytest.raises(UnsupportedError, match="fuses a Swish"):
+        apply_passes(parse(text.format("x")), path)
+    assert apply_passes(parse(text.format("z")), path).report["blockers"] == []
+
+
+@pytest.mark.parametrize(
+    ("row", "refused", "taken"),
+    [
+        ('ops = "Sum"\nform = "more-than-two-inputs"', "Sum(x, x, x)", "Sum(x, x)"),
+        (
+            'ops = "Softmax"\nform = "not-last-axis"\nwhen = "rank(input) == 2"',
+            "Softmax<axis = 0>(x)",
+            "Softmax<axis = 1>(x)",
+        ),
+        ('ops = "Resize"\nform = "scales-from-data"', 'Resize(x, "", fed)', 'Resize(x, "", ones)'),
+    ],
+)
+def test_a_retired_form_means_what_it_did(row, refused, taken, target):
+    path = target(f'[[restrictions]]\n{row}\nrewrite = false\nwhy = "objects"')
+    text = "g (float[2,3] x, float[2] fed) => (float[?,?] y) {{ y = {} }}"
+    with pytest.raises(UnsupportedError, match="objects"):
+        apply_passes(parse(text.format(refused)), path, no_verify=True)
+    assert apply_passes(parse(text.format(taken), ones=[1.0, 1.0]), path, no_verify=True).report["blockers"] == []

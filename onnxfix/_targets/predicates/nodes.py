@@ -1,10 +1,8 @@
-"""Named tests of a node. A target file names one with `form`; those that are only a `when` are data."""
+"""Predicates on a node and its own operands."""
 
 from __future__ import annotations
 
 import math
-import tomllib
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,26 +11,7 @@ from onnxfix._graph.edits import read_names
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shapes import listed
-from onnxfix._targets.expressions import Expression
-from onnxfix._targets.families import DATA
-from onnxfix._targets.predicates.tensorrt import PARSER_FORMS
-from onnxfix._targets.predicates.values import FUSED_KERNEL_FORMS, KERNEL_FORMS
-from onnxfix._targets.predicates.whole_numbers import WHOLE_NUMBER_FORMS
-from onnxfix._targets.predicates.wiring import FUSED_WIRING_FORMS, WIRING_FORMS
-from onnxfix._targets.subject import Subject
-
-_STATED = tomllib.loads((DATA / "_forms.toml").read_text(encoding="utf-8"))
-FORMS: dict[str, Callable[[Subject], bool]] = {name: Expression(text).holds for name, text in _STATED.items()}
-FORMS.update(KERNEL_FORMS)
-FORMS.update(PARSER_FORMS)
-FORMS.update(WHOLE_NUMBER_FORMS)
-FORMS.update(WIRING_FORMS)
-FUSED_FORMS = (*FUSED_KERNEL_FORMS, *FUSED_WIRING_FORMS)
-
-
-def _form(predicate: Callable[[Operands], bool]) -> Callable[[Operands], bool]:
-    FORMS[predicate.__name__.replace("_", "-")] = predicate
-    return predicate
+from onnxfix._targets.predicates.registry import predicate
 
 
 def _inputs(node: Operands) -> list[Fact]:
@@ -60,30 +39,34 @@ def _beyond_last(node: Operands, count: int) -> bool:
     return axes is None or min(axes, default=0) < -count
 
 
-@_form
+@predicate()
 def changes_more_than_last_two_axes(node: Operands) -> bool:
+    """A Pad or Resize may change an axis before the last two."""
     return _beyond_last(node, 2)
 
 
-@_form
+@predicate()
 def changes_more_than_last_three_axes(node: Operands) -> bool:
+    """A Pad or Resize may change an axis before the last three."""
     return _beyond_last(node, 3)
 
 
-@_form
+@predicate()
 def changes_more_than_two_axes(node: Operands) -> bool:
+    """A Pad or Resize may change more than two axes."""
     axes = _changed_axes(node)
     return axes is None or len(axes) > 2
 
 
-@_form
+@predicate()
 def resizes_batch_or_channels(node: Operands) -> bool:
+    """A Resize changes axis 0 or 1."""
     before = node.input(0).shape or ()
     after = node.output().shape or ()
     return set(node.get("scales", ())[:2]) - {1} != set() or shapes_clash(before[:2], after[:2] if after else None)
 
 
-@_form
+@predicate()
 def wide_pads(node: Operands) -> bool:
     """A border that is wider than the axis it copies from."""
     shape = node.input(0).shape or ()
@@ -92,30 +75,35 @@ def wide_pads(node: Operands) -> bool:
     return any(isinstance(size, int) and amount > size for size, amount in zip(sizes, pads, strict=False))
 
 
-@_form
+@predicate()
 def empty_operand(node: Operands) -> bool:
+    """An input is a constant without elements."""
     return any(fact.stored and 0 in (fact.shape or ()) for fact in _inputs(node))
 
 
-@_form
+@predicate()
 def empty_tensor(node: Operands) -> bool:
+    """The first input or a result has no elements."""
     results = [node.output(index) for index in range(len(node.node.outputs))]
     return any(0 in (fact.shape or ()) for fact in (node.input(0), *results))
 
 
-@_form
+@predicate()
 def mixed_types(node: Operands) -> bool:
+    """The inputs differ in their element types."""
     return len({fact.dtype for fact in _inputs(node)}) > 1
 
 
-@_form
+@predicate()
 def vector_operand(node: Operands) -> bool:
+    """One input is a vector, and another is not."""
     ranks = {fact.rank for fact in _inputs(node)}
     return 1 in ranks and len(ranks) > 1
 
 
-@_form
+@predicate()
 def touches_batch_axis(node: Operands) -> bool:
+    """The node works along axis 0, or moves it."""
     op = node.node.op
     rank = node.output().rank if op == "Unsqueeze" else node.input(0).rank
     if op == "Transpose":
@@ -129,7 +117,7 @@ def touches_batch_axis(node: Operands) -> bool:
     return any(axis == 0 or (rank is not None and axis == -rank) for axis in axes)
 
 
-@_form
+@predicate()
 def slice_not_spelled_out(node: Operands) -> bool:
     """Anything but every non-batch axis, in order, with bounds that are in range and not negative."""
     shape = node.input(0).shape
@@ -141,8 +129,9 @@ def slice_not_spelled_out(node: Operands) -> bool:
     return not all(isinstance(size, int) and 0 <= start <= end <= size for size, start, end in bounds)
 
 
-@_form
+@predicate()
 def reverse_slice_out_of_range(node: Operands) -> bool:
+    """A Slice steps backwards, with a bound that may lie outside the axis."""
     shape = node.input(0).shape
     steps = node.get("steps")
     if not node.is_unknown("steps") and min(steps or (1,)) > 0:
@@ -158,18 +147,20 @@ def reverse_slice_out_of_range(node: Operands) -> bool:
     return False
 
 
-@_form
+@predicate()
 def reduces_nothing(node: Operands) -> bool:
+    """A reduction has `noop_with_empty_axes`, and no axes."""
     return bool(node.get("noop_with_empty_axes")) and not node.get("axes")
 
 
-@_form
+@predicate()
 def uint8_cast_without_float(node: Operands) -> bool:
+    """A Cast between uint8 and a type other than float32 and float16."""
     types = {node.input(0).dtype, node.output().dtype}
     return dtypes.UINT8 in types and not types & {dtypes.FLOAT, dtypes.FLOAT16}
 
 
-@_form
+@predicate()
 def irregular_einsum(node: Operands) -> bool:
     """An ellipsis, a diagonal, or a label that is broadcast."""
     terms = node.get("equation").replace(" ", "").split("->")[0].split(",")
@@ -187,17 +178,19 @@ def _branch_results(node: Operands) -> list[tuple[Fact, Fact]]:
     return list(zip(then, otherwise, strict=False))
 
 
-@_form
+@predicate()
 def branches_differ_in_rank(node: Operands) -> bool:
+    """The branches of an If give results of different ranks."""
     return any(a.rank is not None and b.rank is not None and a.rank != b.rank for a, b in _branch_results(node))
 
 
-@_form
+@predicate()
 def branches_differ_in_shape(node: Operands) -> bool:
+    """The branches of an If give results of different ranks or static sizes."""
     return any(shapes_clash(a.shape, b.shape) for a, b in _branch_results(node))
 
 
-@_form
+@predicate()
 def state_changes_shape(node: Operands) -> bool:
     """A carried value of a Loop that has a static size at the start, and loses it."""
     for name, port in zip(node.node.inputs[2:], node.node.attrs["body"].inputs[2:], strict=False):
@@ -215,7 +208,7 @@ def has_no_trip_count(node: Operands) -> bool:
     return not node.given("M") or bool(np.max(node.get("M", 0)) >= 2**31 - 1)
 
 
-@_form
+@predicate()
 def body_reads_omitted_input(node: Operands) -> bool:
     """A Loop without a trip count whose body reads the counter, or without a condition whose body reads that."""
     body = node.node.attrs["body"]
@@ -227,14 +220,14 @@ def body_reads_omitted_input(node: Operands) -> bool:
     return bool(omitted) and not read_names(body).isdisjoint(omitted)
 
 
-@_form
+@predicate()
 def channels_from_input(node: Operands) -> bool:
     """A number of channels that one of the model's inputs leaves open."""
     shape = node.input(0).declaration().shape or ()
     return len(shape) > 1 and isinstance(shape[1], str)
 
 
-@_form
+@predicate()
 def unlike_rotary_sizes(node: Operands) -> bool:
     """A dynamic head size, or positions whose batch and length are not known to be the input's."""
     x = node.input(0).shape
@@ -245,7 +238,7 @@ def unlike_rotary_sizes(node: Operands) -> bool:
     return None in positions[:2] or positions[:2] != (x[0], x[-2])
 
 
-@_form
+@predicate()
 def inexact_scales(node: Operands) -> bool:
     """Scales that are not the ratio of the output's size to the input's."""
     shape = node.input(0).shape or (None,) * 8
@@ -256,13 +249,14 @@ def inexact_scales(node: Operands) -> bool:
     return False
 
 
-@_form
+@predicate()
 def resizes_to_one(node: Operands) -> bool:
+    """A Resize changes an axis to the size 1."""
     shape = node.output().shape or ()
     return any(shape[axis] == 1 for axis in _changed_axes(node) or ())
 
 
-@_form
+@predicate()
 def interpolates_before_last_three_axes(node: Operands) -> bool:
     """Only where that is certain: exporters compute the sizes of the batch and channel axes, to keep them."""
     before = node.input(0).shape or ()
@@ -271,13 +265,15 @@ def interpolates_before_last_three_axes(node: Operands) -> bool:
     return bool(scaled) or shapes_clash(before[:-3], after[:-3] if after else None)
 
 
-@_form
+@predicate()
 def shift_out_of_range(node: Operands) -> bool:
+    """The amount of a BitShift is computed, negative, or as large as the type is wide."""
     amounts = node.input(1).tensor
     return not amounts or not ((amounts.array >= 0) & (amounts.array < dtypes.bits(amounts.dtype))).all()
 
 
-@_form
+@predicate()
 def constant_beyond_int32(node: Operands) -> bool:
+    """An int64 constant among the inputs does not fit int32."""
     arrays = [fact.tensor.array for fact in _inputs(node) if fact.tensor and fact.dtype == dtypes.INT64]
     return any((array.astype(np.int32) != array).any() for array in arrays)

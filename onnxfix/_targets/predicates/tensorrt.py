@@ -1,8 +1,8 @@
-"""Named tests of a node that TensorRT's restrictions need, and that a `when` cannot state."""
+"""Predicates that TensorRT's restrictions need, and that a `when` cannot state."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import read_names
@@ -10,9 +10,9 @@ from onnxfix._graph.facts import INVENTED, Dim, shapes_clash
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shape_tensors import deciding_shapes, size_operands
+from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.subject import Subject
 
-PARSER_FORMS: dict[str, Callable[[Subject], bool]] = {}
 # Exporters write at least this for a Loop without a trip count.
 _ENDLESS = 2**31 - 1
 # TensorRT works these out on the host, and so takes their inputs for sizes too.
@@ -24,18 +24,15 @@ _TAKE_ALPHA = ("Affine", "Elu", "HardSigmoid", "LeakyRelu", "ScaledTanh", "Thres
 _TAKE_BETA = ("Affine", "HardSigmoid", "ScaledTanh")
 
 
-def _form(predicate: Callable[[Subject], bool]) -> Callable[[Subject], bool]:
-    PARSER_FORMS[predicate.__name__.replace("_", "-")] = predicate
-    return predicate
-
-
-@_form
+@predicate()
 def capital_labels(node: Operands) -> bool:
+    """The equation of an Einsum has capital letters."""
     return any(label.isupper() for label in node.get("equation"))
 
 
-@_form
+@predicate()
 def einsum_diagonal_or_broadcast(node: Operands) -> bool:
+    """An Einsum repeats a label in one operand, or broadcasts one."""
     sizes: dict[str, set[Dim]] = {}
     for index, term in enumerate(node.get("equation").replace(" ", "").split("->")[0].split(",")):
         front, _, back = term.partition("...")
@@ -47,7 +44,7 @@ def einsum_diagonal_or_broadcast(node: Operands) -> bool:
     return any(1 in found and len(found) > 1 for found in sizes.values())
 
 
-@_form
+@predicate()
 def output_shape_without_even_pads(node: Operands) -> bool:
     """A ConvTranspose whose output_shape stands beside auto_pad, or does not mean equal pads at both ends."""
     wanted = node.get("output_shape")
@@ -69,7 +66,7 @@ def output_shape_without_even_pads(node: Operands) -> bool:
     return False
 
 
-@_form
+@predicate()
 def window_starts_in_padding(node: Operands) -> bool:
     """A pooling whose size, rounded up, would count a last window that begins past the input."""
     kernel = node.get("kernel_shape")
@@ -95,14 +92,15 @@ def _may_differ(first: Dim, second: Dim) -> bool:
     return first == 0 or (second is not None and INVENTED not in second)
 
 
-@_form
+@predicate()
 def branches_may_differ_in_shape(node: Operands) -> bool:
+    """As `branches-differ-in-shape`, or one has a static size where the other has that of an input."""
     then, otherwise = ([node.facts[name].shape for name in body.output_names] for body in node.node.bodies.values())
     pairs = zip(then, otherwise, strict=False)
     return any(shapes_clash(a, b) or any(map(_may_differ, a or (), b or ())) for a, b in pairs)
 
 
-@_form
+@predicate()
 def loop_may_end_early(node: Operands) -> bool:
     """A Loop without a trip count, or with a condition that is not known to stay true."""
     if not node.given("M") or (not node.is_unknown("M") and _only(node.get("M")) >= _ENDLESS):
@@ -123,20 +121,22 @@ def _only(value: int | tuple[int, ...]) -> int:
     return value[0] if isinstance(value, tuple) else value
 
 
-@_form
+@predicate()
 def body_reads_scalar_counter(node: Operands) -> bool:
+    """The body of a Loop reads its counter, which is a scalar."""
     body = node.node.attrs["body"]
     counter = body.input_names[0]
     return not node.facts[counter].rank and counter in read_names(body)
 
 
-@_form
+@predicate()
 def sizes_from_loop_state(node: Operands) -> bool:
+    """A size in the body of a Loop depends on the values that it carries."""
     body = node.node.attrs["body"]
     return not deciding_shapes(body, node.facts).isdisjoint(body.input_names)
 
 
-@_form
+@predicate()
 def size_from_float_input(node: Subject) -> bool:
     """A size that comes from the values of a float input, by way of static tensors and host operators alone."""
     pending = [name for name in size_operands(node.node, node.facts) if name]
@@ -173,7 +173,8 @@ def activations_by_direction(node: Operands) -> list[list[tuple[str, float | Non
     return [stated[: len(stated) // 2], stated[len(stated) // 2 :]]
 
 
-@_form
+@predicate()
 def unlike_directions(node: Operands) -> bool:
+    """The two directions of a recurrent layer have different activations."""
     directions = activations_by_direction(node)
     return directions[0] != directions[-1]

@@ -1,4 +1,4 @@
-"""Forms for kernels that are wrong on some values. Each looks back at the nodes that decide which values arrive."""
+"""Predicates for kernels that are wrong on some values. Each looks back at the nodes that decide which arrive."""
 
 from __future__ import annotations
 
@@ -9,10 +9,15 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Node
+from onnxfix._graph.patterns import Pattern
+from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.subject import Subject
 
-# Nothing but its name tells a threshold that was raised from one that was meant so.
-RAISED = "raised"
+# The mark on a NonMaxSuppression whose threshold was raised. Nothing else tells that from one that was meant so.
+RAISED = "raised_threshold"
+_GUARDED = Pattern.parse("_(Where(Equal(x, x), x, constant(_)), ...)")
+_CLIPPED = Pattern.parse("_(clip := Clip(...), ...)")
+_OF_A_QUOTIENT = Pattern.parse("_(Div(_, divisor), ...)")
 # Its exponential fits float32.
 LARGEST_EXPONENT = 80
 # Two products of a byte and such a weight still fit int16.
@@ -57,47 +62,49 @@ def _factors(node: Subject) -> list[Fact]:
     return factors if factors and bytes_behind(data, node.facts, node.index.producer) else []
 
 
+@predicate(is_fused=True)
 def bytes_times_full_int8(node: Subject) -> bool:
+    """A product of quantized tensors whose int8 factor may need all 8 bits."""
     signed = [fact for fact in _factors(node) if fact.dtype == dtypes.INT8]
     return any(not fact.tensor or (np.abs(fact.tensor.array.astype(np.int16)) > _SEVEN_BITS).any() for fact in signed)
 
 
+@predicate(is_fused=True)
 def bytes_times_uint8(node: Subject) -> bool:
+    """A product of quantized tensors whose second factor is uint8."""
     return any(fact.dtype == dtypes.UINT8 for fact in _factors(node))
 
 
+@predicate()
 def nan_may_arrive(node: Subject) -> bool:
     """The first input is anything but Where(Equal(x, x), x, constant)."""
-    choice = node.index.producer(node.node.inputs[0])
-    if choice is None or choice.kind != "Where":
-        return True
-    condition, value, stand_in = choice.inputs
-    test = node.index.producer(condition)
-    return not (test and test.kind == "Equal" and set(test.inputs) == {value} and node.facts[stand_in].stored)
+    return not any(node.matches(_GUARDED))
 
 
+@predicate()
 def overflow_would_show(node: Subject) -> bool:
     """No Clip keeps the exponential finite, and not only a Tanh reads the result, which makes 1 of infinity."""
-    clip = node.index.producer(node.node.inputs[0])
-    if clip and clip.kind == "Clip":
-        highest = Subject(clip, node.facts, node.index).entries("max") or [None]
+    for match in node.matches(_CLIPPED):
+        highest = Subject(match.node("clip"), node.facts, node.index).entries("max") or [None]
         if highest[0] is not None and highest[0] <= LARGEST_EXPONENT:
             return False
     result = node.node.result
     return node.index.is_output(result) or {reader.kind for reader in node.index.readers(result)} != {"Tanh"}
 
 
+@predicate()
 def rounds_a_quotient(node: Subject) -> bool:
-    """Of float32. The reciprocal of a power of two is exact."""
-    division = node.index.producer(node.node.inputs[0])
-    if division is None or division.kind != "Div" or node.input(0).dtype != dtypes.FLOAT:
+    """The node rounds a float32 quotient, whose divisor is not known to be a power of two."""
+    match = next(node.matches(_OF_A_QUOTIENT), None)
+    if match is None or node.input(0).dtype != dtypes.FLOAT:
         return False
     if node.node.op == "Cast" and node.output().dtype not in dtypes.INTEGERS:
         return False
-    divisor = node.facts[division.inputs[1]].tensor
+    divisor = node.facts[match.tensors["divisor"]].tensor
     return not divisor or bool((np.abs(np.frexp(divisor.array)[0]) != 0.5).any())
 
 
+@predicate()
 def shift_not_clipped(node: Subject) -> bool:
     """An amount that may be negative, or reach the width of the type."""
     width = dtypes.bits(node.input(0).dtype)
@@ -108,12 +115,13 @@ def shift_not_clipped(node: Subject) -> bool:
     return not all(fact.tensor and ((fact.tensor.array >= 0) & (fact.tensor.array < width)).all() for fact in amounts)
 
 
+@predicate()
 def overlap_threshold_as_given(node: Subject) -> bool:
-    name = node.tensor_name("iou_threshold")
-    producer = node.index.producer(name)
-    return not any(f"/~{RAISED}" in each for each in (name, *(producer.inputs if producer else ())))
+    """No rewrite has raised the overlap threshold of a NonMaxSuppression."""
+    return RAISED not in node.node.marks
 
 
+@predicate(is_fused=True)
 def follows_reduced_sequences(node: Subject) -> bool:
     """Only steps on one computed tensor lie between this node and a reduction of several [channels, length] items."""
     step: Node | None = node.node
@@ -126,20 +134,3 @@ def follows_reduced_sequences(node: Subject) -> bool:
             return len(shape) == 3 and shape[0] != 1
         step = node.index.producer(computed[0])
     return False
-
-
-KERNEL_FORMS: dict[str, Callable[[Subject], bool]] = {
-    form.__name__.replace("_", "-"): form
-    for form in (
-        bytes_times_full_int8,
-        bytes_times_uint8,
-        follows_reduced_sequences,
-        nan_may_arrive,
-        overflow_would_show,
-        overlap_threshold_as_given,
-        rounds_a_quotient,
-        shift_not_clipped,
-    )
-}
-# As with `fed_by`, nodes put in front of the node can end these.
-FUSED_KERNEL_FORMS = ("bytes-times-full-int8", "bytes-times-uint8", "follows-reduced-sequences")

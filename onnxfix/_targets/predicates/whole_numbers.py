@@ -1,13 +1,12 @@
-"""Forms for a runtime that holds every tensor as floats, so that its Cast changes no value."""
+"""A predicate for a runtime that holds every tensor as floats, so that its Cast changes no value."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.op_classes import REARRANGE, ROUNDING
+from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.subject import Subject
 
 _ROUNDING = ROUNDING | {"Sign"}
@@ -32,9 +31,7 @@ def _is_whole(node: Subject, name: str, depth: int = 0) -> bool:
     return producer.kind in _ROUNDING
 
 
+@predicate()
 def cast_of_fractions(node: Subject) -> bool:
     """To an integer type, from floats that are not known to be whole."""
     return node.output().dtype in dtypes.INTEGERS and not _is_whole(node, node.node.inputs[0])
-
-
-WHOLE_NUMBER_FORMS: dict[str, Callable[[Subject], bool]] = {"cast-of-fractions": cast_of_fractions}

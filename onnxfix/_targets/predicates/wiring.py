@@ -1,51 +1,59 @@
-"""Forms that depend on what a node is wired to: an input, an output, or nodes that only look like an idiom."""
+"""Predicates on what a node is wired to: an input, an output, or nodes that only look like an idiom."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from onnxfix._targets.runs import feeders
+from onnxfix._graph.op_classes import RESHAPES
+from onnxfix._graph.patterns import Pattern
+from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.wiring import PRODUCTS
 
-_VIEWS = ("Concat", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_VIEWS = (RESHAPES - {"Identity"}) | {"Concat"}
+_BY_A_SUM = Pattern.parse("_(dividend, ReduceSum(summed, ...))")
+_RESHAPED = Pattern.parse("_(Reshape(source, ...), ...)")
+_GROUP_NORM = Pattern.fed_by(["Mul", "Reshape", "InstanceNormalization", "Reshape"])
 
 
+@predicate()
 def input_among_constants(node: Subject) -> bool:
     """The only operand that is no constant is an input of the model."""
     others = [name for name in node.node.inputs if name and not node.facts[name].stored]
     return len(others) == 1 and node.index.producer(others[0]) is None
 
 
+@predicate()
 def reads_a_scalar_input(node: Subject) -> bool:
+    """An operand is a scalar input of the model."""
     scalars = [name for name in node.node.inputs if name and node.facts[name].rank == 0 and not node.facts[name].stored]
     return any(node.index.producer(name) is None for name in scalars)
 
 
+@predicate(is_fused=True)
 def reads_an_output(node: Subject) -> bool:
-    """Also by way of Reshapes, which a runtime may merge away."""
+    """An input is an output of the model, also by way of Reshapes, which a runtime may merge away."""
     names = list(node.node.inputs)
     while names and (producer := node.index.producer(names[0])) and producer.kind == "Reshape":
         names.insert(0, producer.inputs[0])
     return any(map(node.index.is_output, names))
 
 
+@predicate()
 def divides_by_another_sum(node: Subject) -> bool:
     """The divisor is a ReduceSum of something else than the dividend."""
-    dividend, divisor = node.node.inputs
-    total = node.index.producer(divisor)
-    return total is not None and total.kind == "ReduceSum" and total.inputs[0] != dividend
+    return any(match.tensors["summed"] != match.tensors["dividend"] for match in node.matches(_BY_A_SUM))
 
 
+@predicate()
 def not_a_reshaped_image(node: Subject) -> bool:
-    producer = node.index.producer(node.node.inputs[0])
-    return not (producer and producer.kind == "Reshape" and node.facts[producer.inputs[0]].rank == 4)
+    """The first input is anything but a Reshape of a tensor of rank 4."""
+    return not any(node.facts[match.tensors["source"]].rank == 4 for match in node.matches(_RESHAPED))
 
 
+@predicate()
 def not_a_group_norm(node: Subject) -> bool:
     """Reshape, InstanceNormalization, Reshape, Mul and Add, other than as PyTorch writes a group normalization."""
-    chain = ("Mul", "Reshape", "InstanceNormalization", "Reshape")
-    for product, back, _, into_groups in feeders(node.node, chain, node.index):
+    for match in node.matches(_GROUP_NORM):
+        _, product, back, _, into_groups = match.nodes
         before = node.facts[into_groups.inputs[0]].shape
         grouped = node.facts[into_groups.result].shape
         if not (before and grouped and before == node.facts[back.result].shape and before[0] == grouped[0]):
@@ -56,6 +64,7 @@ def not_a_group_norm(node: Subject) -> bool:
     return False
 
 
+@predicate(is_fused=True)
 def lies_in_an_output(node: Subject) -> bool:
     """Reshapes and Concats make an output of the first input, or of what a runtime simplifies that to."""
     pending = [node.node.inputs[0]]
@@ -71,6 +80,7 @@ def lies_in_an_output(node: Subject) -> bool:
     return False
 
 
+@predicate()
 def split_behind_element_wise(node: Subject) -> bool:
     """The first input comes from a node with several results, by way of nodes that keep its shape."""
     shape = node.input(0).shape
@@ -86,17 +96,3 @@ def split_behind_element_wise(node: Subject) -> bool:
         seen |= earlier
         pending += earlier
     return False
-
-
-WIRING_FORMS: dict[str, Callable[[Subject], bool]] = {
-    "divides-by-another-sum": divides_by_another_sum,
-    "input-among-constants": input_among_constants,
-    "lies-in-an-output": lies_in_an_output,
-    "not-a-group-norm": not_a_group_norm,
-    "not-a-reshaped-image": not_a_reshaped_image,
-    "reads-a-scalar-input": reads_a_scalar_input,
-    "reads-an-output": reads_an_output,
-    "split-behind-element-wise": split_behind_element_wise,
-}
-# As with `fed_by`, nodes put in front of the node can end these.
-FUSED_WIRING_FORMS = ("lies-in-an-output", "reads-an-output")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from onnxfix._graph import dtypes
 from onnxfix._rewrite import F32, Builder, Case, Condition, Value, lower, require
+from onnxfix._rewrite.cases import GraphCase
 
 from ...idioms import END, along, concat, take
 
@@ -73,7 +74,13 @@ def retired_slice(g: Builder, inputs: list[Value | None]) -> Value:
     return g.Slice(*_exactly(inputs, 4 if len(inputs) == 4 else 3))
 
 
-@lower("ConstantFill")
+@lower(
+    "ConstantFill",
+    GraphCase(
+        "opset 9 (float[n,3] x) => (float[n,3] y) { y = ConstantFill<value = 2.0>(x) }",
+        means="opset 9 (float[n,3] x) => (y) { s = Shape(x)  y = ConstantOfShape<value = float[1] {2}>(s) }",
+    ),
+)
 def retired_fill(
     g: Builder,
     inputs: list[Value | None],
@@ -155,6 +162,10 @@ _TENSORFLOW_DOMAINS = ("", "ai.onnx.converters.tensorflow.", "ai.onnx.contrib.")
 
 @lower(
     " ".join(domain + op for domain in _TENSORFLOW_DOMAINS for op in (*_TENSORFLOW_UNARY, *_TENSORFLOW_BINARY)),
+    GraphCase(
+        "opset 13 (float[n,3] x, float[3] b) => (float[n,3] y) { y = SquaredDifference(x, b) }",
+        means="opset 13 (float[n,3] x, float[3] b) => (y) { d = Sub(x, b)  y = Mul(d, d) }",
+    ),
     ignores=["t", "message"],
     conditions=[Condition.FINITE],
 )

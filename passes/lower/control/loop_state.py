@@ -9,6 +9,7 @@ from onnxfix._graph.edits import read_names
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._rewrite import Builder, Outputs, Stage, Value, applies, lower
+from onnxfix._rewrite.cases import GraphCase
 
 
 def _with_first_state(g: Builder, body: Graph, before: Port, position: int, result_position: int) -> Graph:
@@ -22,7 +23,15 @@ def _with_first_state(g: Builder, body: Graph, before: Port, position: int, resu
     return replace(grown, inputs=inputs, outputs=outputs)
 
 
-@lower("Loop", ignores="*", stage=Stage.SPELLING, priority=90)
+@lower(
+    "Loop",
+    GraphCase("""opset 13 (float[2] x) => (float[2] y) <int64 turns = {3}, bool yes = {1}> {
+        y = Loop<body = b (int64 i, bool go, float[2] s) => (bool again, float[2] t) {
+            again = Identity(go)  f = Cast<to = 1>(i)  t = Add(s, f) }>(turns, yes, x) }"""),
+    ignores="*",
+    stage=Stage.SPELLING,
+    priority=90,
+)
 def loop_with_own_counter(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     """Carry the counter as a state, in place of the one that the runtime supplies."""
     counter, *others = body.inputs
@@ -35,7 +44,15 @@ def loop_with_own_counter(g: Builder, inputs: list[Value | None], body: Graph) -
     return g.at(schemas.RULE_OPSET, "Loop", count, *inputs[:2], start, *inputs[2:], body=body)[1:]
 
 
-@lower("Scan", ignores="*", stage=Stage.SPELLING, priority=100)
+@lower(
+    "Scan",
+    GraphCase("""opset 13 (float[3,2] x) => (float[2,3] y) {
+        y = Scan<num_scan_inputs = 1, scan_input_axes = [-1],
+            body = b (float[3] row) => (float[3] t) { t = Neg(row) }>(x) }"""),
+    ignores="*",
+    stage=Stage.SPELLING,
+    priority=100,
+)
 def scan_axes_from_front(
     g: Builder, inputs: list[Value], scan_input_axes: list[int] | None, scan_output_axes: list[int] | None
 ) -> Outputs:
@@ -48,7 +65,14 @@ def scan_axes_from_front(
     return g.kept(scan_input_axes=reads or None, scan_output_axes=writes or None)
 
 
-@lower("Scan", ignores="*", stage=Stage.SPELLING, priority=90)
+@lower(
+    "Scan",
+    GraphCase("""opset 13 (float[3,2] x) => (float[3,2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] t) { t = Neg(row) }>(x) }"""),
+    ignores="*",
+    stage=Stage.SPELLING,
+    priority=90,
+)
 def scan_with_state(g: Builder, inputs: list[Value], body: Graph, num_scan_inputs: int) -> Outputs:
     """Give a Scan without state one that nothing reads."""
     applies(len(inputs) == num_scan_inputs)

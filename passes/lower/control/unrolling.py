@@ -12,6 +12,7 @@ from onnxfix._graph.edits import rename
 from onnxfix._graph.ir import Graph
 from onnxfix._graph.operands import Operands
 from onnxfix._rewrite import F32, Builder, Case, Declined, Outputs, Value, applies, lower, require
+from onnxfix._rewrite.cases import GraphCase
 from onnxfix._support.limits import UNROLLED_NODES, UNROLLED_STEPS
 
 from ...idioms import concat, take
@@ -29,14 +30,25 @@ def _stacked(g: Builder, rows: list[Value], axis: int) -> Value:
     return concat(g, [g.Unsqueeze(row, [axis]) for row in rows], axis)
 
 
-@lower("If")
+@lower(
+    "If",
+    GraphCase("""opset 25 (float[2] x) => (float[2] y) <bool c = {0}> {
+        y = If<then_branch = t () => (float[2] a) { a = Neg(x) },
+            else_branch = e () => (float[2] b) { b = Exp(x) }>(c) }"""),
+)
 def if_with_known_condition(g: Builder, x: Value, then_branch: Graph, else_branch: Graph) -> Outputs:
     """Keep the branch that is always taken."""
     applies(x.known is not None)
     return g.inline(then_branch if x.known else else_branch, [])
 
 
-@lower("Loop", priority=10)
+@lower(
+    "Loop",
+    GraphCase("""opset 13 (float[2] x) => (float[2] y) <int64 turns = {3}, bool yes = {1}> {
+        y = Loop<body = b (int64 i, bool go, float[2] s) => (bool again, float[2] t) {
+            again = Identity(go)  f = Cast<to = 1>(i)  t = Add(s, f) }>(turns, "", x) }"""),
+    priority=10,
+)
 def loop_without_omitted_inputs(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     """State 2^31 - 2 for an endless trip count, and let the body read true for an omitted condition."""
     limit, running, *_ = *inputs, None, None
@@ -57,7 +69,12 @@ def loop_without_omitted_inputs(g: Builder, inputs: list[Value | None], body: Gr
     return g.kept(m=g.const(2**31 - 2), body=body)
 
 
-@lower("Loop")
+@lower(
+    "Loop",
+    GraphCase("""opset 13 (float[2] x) => (float[2] y) <int64 turns = {3}, bool yes = {1}> {
+        y = Loop<body = b (int64 i, bool go, float[2] s) => (bool again, float[2] t) {
+            again = Identity(go)  f = Cast<to = 1>(i)  t = Add(s, f) }>(turns, yes, x) }"""),
+)
 def unroll_loop(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     """Write out the iterations of a Loop whose length is static, at most 512."""
     limit, running, *state = [*inputs, None, None][: max(2, len(inputs))]
@@ -80,7 +97,11 @@ def unroll_loop(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     return [*state, *(_stacked(g, [row[index] for row in rows], 0) for index in range(scans))]
 
 
-@lower("Scan")
+@lower(
+    "Scan",
+    GraphCase("""opset 13 (float[3,2] x) => (float[3,2] y) {
+        y = Scan<num_scan_inputs = 1, body = b (float[2] row) => (float[2] t) { t = Neg(row) }>(x) }"""),
+)
 def unroll_scan(
     g: Builder,
     inputs: list[Value],
@@ -185,7 +206,11 @@ def _tensor(g: Builder, sequence: _Sequence, position: int) -> Value:
     return take(g, x, axis, item * (split or 1), (item + 1) * (split or 1))
 
 
-@lower("SequenceAt SequenceLength ConcatFromSequence")
+@lower(
+    "SequenceAt SequenceLength ConcatFromSequence",
+    GraphCase("""opset 13 (float[n,2] x) => (float[n,2] y) <int64 last = {-1}> {
+        e = Exp(x)  both = SequenceConstruct(x, e)  y = SequenceAt(both, last) }"""),
+)
 def sequence_to_tensors(g: Builder, x: Value, position: Value | None, axis: int | None, new_axis: int | None) -> Value:
     """Use the tensors themselves, where the length of a sequence and the positions in it are fixed."""
     sequence = _sequence(g, x)

@@ -7,9 +7,12 @@ from collections.abc import Callable
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.ir import Node
 from onnxfix._rewrite import F32, Builder, Burden, Case, Outputs, Stage, Value, applies, lower, weights
+from onnxfix._rewrite.cases import GraphCase
 from onnxfix._targets.predicates.values import bytes_behind
 
 from .operands import again, negated_twice, times_minus_one_twice
+
+_PAIR = GraphCase("opset 13 (float[n,3] x) => (y) { s = Sin(x)  y = Add(s, x) }")
 
 
 def _behind(g: Builder, barrier: Callable[[Value], Value | None]) -> Outputs:
@@ -30,25 +33,33 @@ def computed_operands(g: Builder) -> Outputs:
     return g.at(schemas.RULE_OPSET, g.node.op, 1, *inputs, **g.node.attrs)
 
 
-@lower("*", stage=Stage.BARRIER, ignores="*", priority=20)
+@lower("*", _PAIR, stage=Stage.BARRIER, ignores="*", priority=20)
 def unfuse(g: Builder) -> Outputs:
     """Negate the computed operands twice, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: negated_twice(g, x))
 
 
-@lower("*", stage=Stage.BARRIER, ignores="*", priority=10)
+@lower("*", _PAIR, stage=Stage.BARRIER, ignores="*", priority=10)
 def unfuse_by_product(g: Builder) -> Outputs:
     """Multiply the computed operands by -1 twice, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: times_minus_one_twice(g, x))
 
 
-@lower("*", stage=Stage.BARRIER, ignores="*")
+@lower("*", _PAIR, stage=Stage.BARRIER, ignores="*")
 def unfuse_by_maximum(g: Builder) -> Outputs:
     """Take Max(x, x) of the computed operands, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: g.Max(x, x) if x.fact.dtype in dtypes.FLOATS | dtypes.INTEGERS else None)
 
 
-@lower("Conv ConvTranspose Gemm MatMul", stage=Stage.BARRIER, ignores="*", priority=30, burdens=[Burden.SLOWER])
+@lower(
+    "Conv ConvTranspose Gemm MatMul",
+    GraphCase("""opset 13 (uint8[n,3] x) => (y) <float scale = {0.5}, float[3,2] w> {
+        d = DequantizeLinear(x, scale)  y = MatMul(d, w) }"""),
+    stage=Stage.BARRIER,
+    ignores="*",
+    priority=30,
+    burdens=[Burden.SLOWER],
+)
 def product_in_floats(g: Builder, x: Value) -> Outputs:
     """Take Max(x, x) of the data, so that a runtime multiplies dequantized floats, and not the bytes behind them."""
 

@@ -22,7 +22,7 @@ def _floor_divide(x: Value, divisor: Value) -> Value:
     return quotient - (quotient * divisor > x).cast(x.dtype)
 
 
-@lower("BitwiseNot", Case(I32(2, 3)), Case(U8(2, 3)))
+@lower("BitwiseNot", Case(I32(2, 3)), Case(U8(2, 3)), priority=10)
 def bitwise_not(g: Builder, x: Value) -> Value:
     """Subtract from the number whose bits are all set."""
     return g.Sub(np.array(-1).astype(dtypes.to_numpy(x.dtype)), x)

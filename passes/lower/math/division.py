@@ -8,7 +8,9 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import FLOAT
+from onnxfix._graph.patterns import Pattern
 from onnxfix._rewrite import F16, F32, I32, I64, Builder, Case, Condition, Outputs, Stage, Value, applies, const, lower
+from onnxfix._rewrite.cases import GraphCase
 
 from ...idioms import truncated, widened
 
@@ -97,13 +99,16 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return high, x - high
 
 
-@lower("Cast Ceil Floor Round", stage=Stage.SPELLING, ignores="*", priority=90)
-def refine_quotient(g: Builder, x: Value) -> Outputs:
+@lower(
+    Pattern.parse("(Cast | Ceil | Floor | Round)(x := Div(rest, divisor))"),
+    GraphCase("opset 13 (float[n,3] a = {6, 7, -9}) => (y) <float b = {3}> { q = Div(a, b)  y = Floor(q) }"),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=90,
+)
+def refine_quotient(g: Builder, x: Value, rest: Value, divisor: Value) -> Outputs:
     """Correct a quotient by its exact remainder before it is rounded, for a runtime that divides only nearly right."""
-    division = g.producer(x)
-    applies(division and division.node.kind == "Div" and x.dtype == dtypes.FLOAT)
-    assert division
-    rest, divisor = map(g.value, division.node.inputs)
+    applies(x.dtype == dtypes.FLOAT)
     for first, second in itertools.product(_halves(x), _halves(divisor)):
         rest = rest - first * second
     refined = x + rest / divisor

@@ -114,7 +114,11 @@ def _encoder_default(g: Builder, values: Array) -> Array:
     return np.asarray(given.array if isinstance(given, Tensor) else g.operands.get(name), values.dtype).reshape(1)
 
 
-@lower(f"{ML}LabelEncoder", ignores="*")
+@lower(
+    f"{ML}LabelEncoder",
+    Case(I64(2, 3, low=0, high=3), opset=2, keys_int64s=[2, 0], values_floats=[0.5, -4.0], default_float=9.0),
+    ignores="*",
+)
 def label_encoder(g: Builder, x: Value) -> Value:
     """Compare with each key, and Gather the value of the first that matches."""
     keys = _encoder_column(g, "keys")

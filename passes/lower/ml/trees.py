@@ -10,6 +10,7 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Condition
 from onnxfix._graph.dtypes import INT32, Array
 from onnxfix._rewrite import F32, I64, Builder, Burden, Case, Outputs, Value, lower, require
+from onnxfix._rewrite.cases import const
 
 from ...idioms import dim, take, vector
 from .forests import Forest, Order, read_indexed, read_numbered
@@ -235,7 +236,28 @@ _FUNCTIONS = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
-@lower(f"{ML}TreeEnsemble", ignores="*", conditions=[Condition.FINITE], burdens=[Burden.SLOWER])
+@lower(
+    f"{ML}TreeEnsemble",
+    Case(
+        F32(5, 2),
+        opset=5,
+        static=(1,),
+        n_targets=1,
+        tree_roots=[0],
+        nodes_featureids=[1],
+        nodes_splits=const([0.5]),
+        nodes_modes=const([0], "uint8"),
+        nodes_truenodeids=[0],
+        nodes_trueleafs=[1],
+        nodes_falsenodeids=[1],
+        nodes_falseleafs=[1],
+        leaf_targetids=[0, 0],
+        leaf_weights=const([2, -3]),
+    ),
+    ignores="*",
+    conditions=[Condition.FINITE],
+    burdens=[Burden.SLOWER],
+)
 def tree_ensemble(g: Builder, x: Value, aggregate_function: int, post_transform: int, n_targets: int = 1) -> Value:
     """Walk the trees with Gather, one level at a time, and combine their leaves."""
     require(aggregate_function in range(len(_FUNCTIONS)), f"{aggregate_function} is no aggregate_function")

@@ -174,10 +174,11 @@ def contrib_crop_and_resize(
 )
 def raise_overlap_threshold(g: Builder, iou_threshold: Value | None) -> Outputs:
     """Raise the threshold to the next float, for a runtime that also suppresses a box whose overlap just equals it."""
+    g.mark(RAISED)
     given = iou_threshold or g.const([0.0])
     if given.known is None:
-        least = g.const(_SMALLEST_NORMAL, stem=RAISED)
+        least = g.const(_SMALLEST_NORMAL)
         return g.kept(iou_threshold=g.Clip(given * _NEXT_AFTER_ONE, least, 1))
     applies((given.known < 1).all())
     raised = np.maximum(np.nextafter(given.known, np.float32(1)), np.float32(_SMALLEST_NORMAL))
-    return g.kept(iou_threshold=g.const(raised, dtypes.FLOAT, stem=RAISED))
+    return g.kept(iou_threshold=g.const(raised, dtypes.FLOAT))

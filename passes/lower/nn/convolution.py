@@ -18,6 +18,7 @@ from onnxfix._rewrite import (
     lower,
     weights,
 )
+from onnxfix._rewrite.cases import GraphCase
 
 from ...idioms import END, along, concat, dims, filled, take, widened
 
@@ -106,7 +107,12 @@ def conv_bias_to_add(g: Builder, b: Value | None) -> Value:
     return y + along(g, b, 1, y.rank)
 
 
-@lower("ConvTranspose", ignores="*", priority=50)
+@lower(
+    "ConvTranspose",
+    GraphCase("opset 13 (float[1,n2,3,3] x) => (y) <float[2,3,2,2] w> { y = ConvTranspose(x, w) }"),
+    ignores="*",
+    priority=50,
+)
 def state_channels(g: Builder, x: Value, w: Value) -> Outputs:
     """Reshape a dynamic number of channels to the one that the weights dictate."""
     applies(x.shape and not isinstance(x.shape[1], int))

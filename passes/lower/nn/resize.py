@@ -26,6 +26,7 @@ from onnxfix._rewrite import (
     lower,
     require,
 )
+from onnxfix._rewrite.cases import GraphCase
 
 from ...idioms import END, along, arange, clamp, concat, dim, dims, reshape, take, widened
 
@@ -258,7 +259,14 @@ def _enlarged(g: Builder, x: Value, axis: int, groups: dict[int, Array]) -> Valu
     return reshape(g, concat(g, parts, axis + 1), *sizes)
 
 
-@lower("Resize", ignores=("roi", "nearest_mode", "extrapolation_value"), priority=10, conditions=[Condition.FINITE])
+@lower(
+    "Resize",
+    GraphCase("""opset 13 (float[1,2,n5,n6] x) => (y) <float[4] s = {1, 1, 2, 4}> {
+        y = Resize<mode = "cubic">(x, "", s) }"""),
+    ignores=("roi", "nearest_mode", "extrapolation_value"),
+    priority=10,
+    conditions=[Condition.FINITE],
+)
 def resize_by_phases(
     g: Builder, x: Value, scales: Value | None, mode: str, coordinate_transformation_mode: str, cubic_coeff_a: float
 ) -> Value:

@@ -6,6 +6,7 @@ from onnxfix._graph import dtypes, symbols
 from onnxfix._graph.facts import Dim
 from onnxfix._graph.shapes import listed, zero_hazards
 from onnxfix._rewrite import F32, Builder, Case, Condition, Declined, Outputs, Value, applies, lower, require
+from onnxfix._rewrite.cases import GraphCase
 
 from ...idioms import Length, as_result, dims, product, reshape, take, vector
 
@@ -80,7 +81,13 @@ def _sizes_that_may_be_zero(g: Builder, x: Value, allowzero: int) -> list[Dim]:
     return wanted
 
 
-@lower("Reshape", name="reshape-without-allowzero", avoids=["reshape-to-computed"], priority=30)
+_SHIFTED_SIZES = GraphCase("""opset 14 (float[n,t,6] x) => (y)
+        <int64[1] two = {2}, int64[1] three = {3}, int64[2] axes = {0, 1}> {
+        s = Shape(x)  both = Gather(s, axes)
+        wanted = Concat<axis = 0>(two, both, three)  y = Reshape<allowzero = 1>(x, wanted) }""")
+
+
+@lower("Reshape", _SHIFTED_SIZES, name="reshape-without-allowzero", avoids=["reshape-to-computed"], priority=30)
 def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value:
     """Line each dynamic size up with an axis of the input that is empty whenever that size is 0."""
     wanted = _sizes_that_may_be_zero(g, x, allowzero)
@@ -112,7 +119,7 @@ def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
     return g.Squeeze(y, added_to_result) if added_to_result else y
 
 
-@lower("Reshape", name="reshape-without-allowzero", priority=20)
+@lower("Reshape", _SHIFTED_SIZES, name="reshape-without-allowzero", priority=20)
 def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value:
     """Failing that, use Tile to empty each axis of the input on which the result is empty."""
     rank = len(_sizes_that_may_be_zero(g, x, allowzero))
@@ -121,7 +128,14 @@ def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
     return g.Reshape(g.Tile(x, vector(g, g.Min(shape, 1), *[1] * (x.rank - rank))), shape)
 
 
-@lower("Reshape", name="reshape-without-allowzero", ignores="*", priority=10, conditions=[Condition.NOT_EMPTY])
+@lower(
+    "Reshape",
+    _SHIFTED_SIZES,
+    name="reshape-without-allowzero",
+    ignores="*",
+    priority=10,
+    conditions=[Condition.NOT_EMPTY],
+)
 def reshape_unless_empty(g: Builder, allowzero: int) -> Outputs:
     """Failing that too, leave allowzero out, which is exact for inputs that are not empty."""
     applies(allowzero)

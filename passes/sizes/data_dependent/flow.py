@@ -10,8 +10,8 @@ from typing import TypeVar
 from onnxfix._graph.dtypes import INT32, Array
 from onnxfix._graph.op_classes import Operators, operators
 from onnxfix._rewrite import Value, require
+from onnxfix._rewrite.editor import Editor
 
-from ...editing import Editor
 from ...idioms import dim, dims, product, reshape, take, vector
 from .counts import Count
 from .padded import Padded, Rows

@@ -18,8 +18,8 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.op_classes import REARRANGE
 from onnxfix._rewrite import Builder, Value
+from onnxfix._rewrite.editor import Editor
 
-from ...editing import Editor
 from ...idioms import take
 from .counts import Count
 

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shape_tensors import size_operands
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Declined, Outputs, Value, require
+from onnxfix._rewrite.editor import Editor
+from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
+from onnxfix._support.wording import tally
 
-from ...editing import Editor, edit, objector, tally
 from ...idioms import dims, product, scalar, vector
 from . import computing, indexing, shaping
 from .counts import Count
@@ -41,18 +43,20 @@ class _Plan:
 
 
 def without_selections(model: Model, context: Context, selections: list[Node]) -> Outcome | None:
-    objects = objector(model, context)
+    objects = context.objector(model)
     chosen = {node.result: node for node in selections if objects(node) and not context.is_undone(NAME, node.result)}
     if context.options.cut_blockers:  # That asks for the suppression to be done outside the model.
         chosen = {name: node for name, node in chosen.items() if node.op != "NonMaxSuppression"}
     plan = _Plan(chosen, _rows_read(model, chosen))
     warnings: list[str] = []
     while plan.chosen:
-        rewritten = edit(model, context, lambda g: _Walk(g, plan).run())
+        rewriter = Rewriter(model, context.bounds(model))
+        for g in rewriter.editors():
+            _Walk(g, plan).run()
         if not plan.reasons:
-            if rewritten is None:
+            if not (rewritten := rewriter.finish(richer_opsets(model, context.target))):
                 break
-            summary = f"{tally(plan.chosen.values())} -> tensors of fixed sizes"
+            summary = f"{tally(node.op for node in plan.chosen.values())} -> tensors of fixed sizes"
             return Outcome(rewritten.model, summary, tuple(warnings), caveats=rewritten.caveats)
         warnings += _give_up(plan)
     return Outcome(model, warnings=tuple(warnings)) if warnings else None
@@ -97,12 +101,11 @@ class _Walk:
         # For each tensor that is padded or follows from a count, the selections that it comes from.
         self._origins: dict[str, frozenset[str]] = {}
 
-    def run(self) -> Graph:
-        graph = self._g.edited(self._rewrite)
+    def run(self) -> None:
+        self._g.walk(self._rewrite)
         for name in self._g.graph.output_names:
             if name in self._flow.padded:
                 self._fail(self._origins[name], f"the size of the output {name!r} depends on it")
-        return graph
 
     def _fail(self, origins: frozenset[str], reason: str) -> None:
         self._plan.reasons = dict.fromkeys(origins, reason) | self._plan.reasons

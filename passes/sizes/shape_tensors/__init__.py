@@ -9,15 +9,13 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.edits import map_graphs, prune_orphans, rename_node
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.tensor import Tensor
-from onnxfix._pipeline.contract import Caveats, Context, Outcome
-from onnxfix._rewrite import Builder, Condition, Declined, applies
-from onnxfix._rewrite.builder import Workspace
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._graph.caveats import Caveats, Condition
+from onnxfix._graph.ir import Model
+from onnxfix._pipeline.contract import Context, Outcome
+from onnxfix._rewrite.builder import Builder, Outputs
+from onnxfix._rewrite.declining import applies
+from onnxfix._rewrite.rewriter import Rewriter
 from onnxfix._support.wording import counted
-from onnxfix._targets import catalogue
 from onnxfix._targets.shape_tensors import size_faults, takes_operator, tensor_fault
 from onnxfix._targets.target import Target
 
@@ -37,20 +35,17 @@ def restate_size_arithmetic(model: Model, context: Context) -> Outcome | None:
     if not faulty:
         return None
     restater = _Restater(model, context.target, faulty)
-    graph = prune_orphans(map_graphs(model.graph, restater.graph), model.graph)
-    if not restater.results:
-        return None
-    goal = Goal(model.opset, catalogue.resolve("generic"), context.options.allow_op)
-    converted = legalize(model.with_graph(graph), goal)
-    if not converted.uniform:
+    rewriter = Rewriter(model)
+    rewriter.rewrite_each(restater.rewrite)
+    if not (rewritten := rewriter.finish()):
         return None
     warnings = []
     conditions = {}
     if bound := restater.integers.exact_below:
         warnings.append(f"Sizes that were computed in floats now use integers. They are the same below {bound:,}.")
-        conditions = dict.fromkeys(restater.results, frozenset([Condition.INTEGERS_BELOW_2_24]))
-    summary = f"restated {counted(len(restater.results), 'size')}"
-    return Outcome(converted.model, summary, tuple(warnings), caveats=Caveats(conditions))
+        conditions = {node.result: frozenset([Condition.INTEGERS_BELOW_2_24]) for node in rewritten.replaced}
+    summary = f"restated {counted(len(rewritten.replaced), 'size')}"
+    return Outcome(rewritten.model, summary, tuple(warnings), caveats=Caveats(conditions))
 
 
 class _Restater:
@@ -58,43 +53,20 @@ class _Restater:
         self._target = target
         self._faulty = faulty
         self._tracer = Tracer(model, target)
-        self._space = Workspace.of(model)
         self.integers = IntegerForms()
-        self.results: list[str] = []
 
-    def graph(self, graph: Graph) -> Graph:
-        nodes: list[Node] = []
-        constants: dict[str, Tensor] = {}
-        for node in graph.nodes:
-            if not self._ends_a_fault(node):
-                nodes.append(node)
-                continue
-            g = Builder(self._space, node)
-            try:
-                names = self._write(g)
-            except (Declined, RecursionError):
-                nodes.append(node)
-                continue
-            nodes += [rename_node(new, names) for new in g.nodes]
-            constants.update((names.get(name, name), tensor) for name, tensor in g.constants.items())
-            self.results.append(node.result)
-        return graph.with_nodes(nodes, constants)
-
-    def _ends_a_fault(self, node: Node) -> bool:
-        """Whether the node is at fault while its results are fine, so that it is the one to replace."""
-        if node.result not in self._faulty:
-            return False
-        return not any(tensor_fault(self._target, self._space.facts[name]) for name in node.outputs)
-
-    def _write(self, g: Builder) -> dict[str, str]:
-        """Emit the node's results, and say which new tensor takes each old name."""
-        names = {}
-        for name, terms in zip(g.node.outputs, self._tracer.results(g.node), strict=True):
-            allowed = np.array([self._allowed(term) for term in terms.flat], object).reshape(terms.shape)
-            value = written(g, allowed, g.facts[name].dtype)
-            is_new = value.name in g.constants or any(value.name == new.result for new in g.nodes)
-            names[value.name if is_new else g.Identity(value).name] = name
-        return names
+    def rewrite(self, g: Builder) -> Outputs | None:
+        """The node to replace is one that is at fault while its results are fine."""
+        facts = [g.facts[name] for name in g.node.outputs]
+        if g.node.result not in self._faulty or any(tensor_fault(self._target, fact) for fact in facts):
+            return None
+        try:
+            formulas = [np.frompyfunc(self._allowed, 1, 1)(terms) for terms in self._tracer.results(g.node)]
+            return [
+                written(g, np.asarray(each, object), fact.dtype) for each, fact in zip(formulas, facts, strict=True)
+            ]
+        except RecursionError:
+            return None
 
     def _allowed(self, term: Term) -> Term:
         types = self._target.size_types

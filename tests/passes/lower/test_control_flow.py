@@ -8,7 +8,8 @@ from onnxfix import UnsupportedError, apply_passes
 from onnxfix._files.load import load
 from onnxfix._graph.writing import write_model
 from onnxfix._rewrite import Builder
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import rules
 from onnxfix._targets.catalogue import resolve
 

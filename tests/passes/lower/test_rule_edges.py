@@ -8,7 +8,8 @@ import onnxfix
 from onnxfix._files.load import load
 from onnxfix._graph.caveats import Condition
 from onnxfix._graph.writing import write_model
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._targets.catalogue import resolve
 
 NAN, INF = np.nan, np.inf

@@ -10,45 +10,30 @@ from onnxfix._files.load import load
 from onnxfix._graph import schemas
 from onnxfix._graph.writing import write_model
 from onnxfix._rewrite import description
-from onnxfix._rewrite.driver import Goal, legalize
+from onnxfix._rewrite.cases import Case, GraphCase
+from onnxfix._rewrite.driver import legalize
+from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import rules
+from onnxfix._rewrite.rewriter import Rewriter
+from onnxfix._support.listing import import_all
+from onnxfix._targets import examples
 from onnxfix._targets.catalogue import resolve
 
+import_all("onnxfix.passes")  # Some passes import their rewrites only on demand.
 GENERIC = resolve("generic")
-# A case cannot describe subgraphs, sequences, several nodes, or a form with only dynamic sizes. Other files test these.
-TESTED_APART = {
-    "loop-without-omitted-inputs",
-    "state-channels",
-    "if-with-known-condition",
-    "unroll-loop",
-    "unroll-scan",
-    "sequence-to-tensors",
-    "reshape-without-allowzero",
-    "label-encoder",
-    "tree-ensemble",
-    "retired-fill",
-    "tensorflow-leftover",
-    "unfuse",
-    "unfuse-by-maximum",
-    "unfuse-by-product",
-    "loop-with-own-counter",
-    "scan-axes-from-front",
-    "scan-with-state",
-    "resize-by-phases",
-    "product-in-floats",
-    "refine-quotient",
-}
-# Steps of operators with subgraphs. test_control_flow.py has these.
-STEPS_TESTED_APART = {"If-11", "Loop-11", "Scan-9", "Scan-11"}
 # Every other rule's result must convert down to opset 9.
 OLDEST_OPSET = {"unsigned-operands": 10, "raise-overlap-threshold": 10}
 
 
-def runs(table):
-    found = [
-        (rule, case, index) for rule in {r.function: r for r in table}.values() for index, case in enumerate(rule.cases)
+def runs(table, kind=Case):
+    cases = [
+        (rule, *numbered) for rule in {r.function: r for r in table}.values() for numbered in enumerate(rule.cases)
     ]
-    return [pytest.param(rule, case, id=f"{rule.function.__name__}-{index}") for rule, case, index in found]
+    return [
+        pytest.param(rule, case, id=f"{rule.function.__name__}-{n}")
+        for rule, n, case in cases
+        if isinstance(case, kind)
+    ]
 
 
 def prepared(op, case, opset, symbolic):
@@ -114,14 +99,48 @@ def test_upgrade(rule, case, symbolic):
         assert_right(legalize(model, Goal(opset, GENERIC)), expectations)
 
 
-def test_every_lowering_carries_a_case():
-    with_cases = {rule.name for rule in rules().lowerings if rule.cases}
-    assert set(rules().names) - with_cases == TESTED_APART
+def graph_case(case):
+    example = examples.build(case.text)
+    inputs = list(example.inputs.values())
+    want = None if case.declines else run(examples.build(case.means or case.text).model, *inputs)
+    return load(example.model), [(inputs, want)]
 
 
-def test_every_step_between_opsets_carries_a_case():
-    steps = [*rules().downgrades.items(), *rules().upgrades.items()]
-    assert {boundary for boundary, rule in steps if not rule.cases} == STEPS_TESTED_APART
+@pytest.mark.parametrize(("rule", "case"), runs(rules().lowerings, GraphCase))
+def test_lowering_in_a_graph(rule, case):
+    model, expectations = graph_case(case)
+    lowered = legalize(model, Goal(model.opset, GENERIC, forced=rule))
+    assert rule.name in [patch.rule for _, patch in lowered.rewrites]
+    assert_right(legalize(lowered.model, Goal(model.opset, GENERIC)), expectations)
+
+
+@pytest.mark.parametrize(("rule", "case"), runs(rules().rewrites, GraphCase))
+def test_a_rewrite_that_a_pass_applies(rule, case):
+    model, expectations = graph_case(case)
+    rewriter = Rewriter(model)
+    rewriter.apply(rule)
+    rewritten = rewriter.finish()
+    assert [node.result for node in rewritten.replaced] == ["y"]
+    assert_right(legalize(rewritten.model, Goal(model.opset, GENERIC)), expectations)
+
+
+@pytest.mark.parametrize(("rule", "case"), runs([*rules().downgrades.values(), *rules().upgrades.values()], GraphCase))
+def test_a_step_with_subgraphs(rule, case):
+    model, expectations = graph_case(case)
+    opset = model.opset + 1 if rule in rules().upgrades.values() else model.opset - 1
+    result = legalize(model, Goal(opset, GENERIC, skipped=rules().names))
+    if case.declines:
+        assert case.declines in result.blockers[0].why
+    else:
+        assert_right(result, expectations)
+
+
+def test_every_rule_carries_a_case():
+    """The variants of a lowering that share a function's name differ only in a constant."""
+    registry = rules()
+    every = [*registry.lowerings, *registry.rewrites, *registry.downgrades.values(), *registry.upgrades.values()]
+    with_cases = {(rule.name, rule.function.__name__) for rule in every if rule.cases}
+    assert {(rule.name, rule.function.__name__) for rule in every} - with_cases == set()
 
 
 def test_the_listing_says_when_a_rule_fires_what_it_costs_and_whether_it_is_exact():
