@@ -16,8 +16,9 @@ from typing import Any
 
 import onnx
 
-from onnxfix._check.checker import Change, Checker
+from onnxfix._check.checker import Checker
 from onnxfix._check.diff import Diff
+from onnxfix._check.examination import Change
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._evaluate.verdict import State, Verdict, combined
 from onnxfix._files.load import load

@@ -12,10 +12,11 @@ import numpy as np
 from onnxfix._check.diff import Diff
 from onnxfix._check.examination import CAPTURE_BYTES, Change, Examination, Inputs
 from onnxfix._check.probes.quantized import ONE_STEP, spells_quantized
-from onnxfix._check.whole import ModelPair, computed_types
+from onnxfix._check.whole import ModelPair
+from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.crashes import CrashLog, guarded
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
-from onnxfix._evaluate.tolerance import Tolerance, worst
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.extract import with_outputs
@@ -26,8 +27,6 @@ from onnxfix._inputs.sampler import Sample, Sampler
 from onnxfix._inputs.shapes import Shapes
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._support.errors import InputError, VerificationError
-
-__all__ = ["Change", "Checker", "guarded", "require_loadable"]
 
 
 @dataclass
@@ -132,12 +131,11 @@ class Checker:
             return unchecked(baseline.obstacle)
         tolerance = replace(tolerance, retyped=True).after(computed_types(self.original))
         got = dict(zip(self.original.graph.output_names, baseline.samples[0].results, strict=True))
-        differences = {name: tolerance.compare(np.asarray(want), got[name]) for name, want in expected.items()}
-        largest = worst(differences.values())
+        comparison = Comparison.by_name({name: np.asarray(want) for name, want in expected.items()}, got, tolerance)
+        largest = comparison.largest
         evaluators = frozenset({baseline.evaluator})
-        for name, difference in differences.items():
-            if difference.exceeded:
-                return Verdict(FAILED, f"output {name!r}: {difference}", largest, evaluators)
+        if comparison.wrong:
+            return replace(comparison.failure(), evaluators=evaluators)
         return Verdict(PASSED, "", largest, evaluators) if largest.informative else unchecked("the outputs are empty")
 
     def _run_original(self, extra: Sequence[str]) -> tuple[_Baseline, list[dict[str, Any]]]:

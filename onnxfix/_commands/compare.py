@@ -5,25 +5,24 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from onnxfix._check.checker import guarded
-from onnxfix._check.whole import computed_types
 from onnxfix._commands.divergence import DIVERGED_COSINE, inner_tensors
 from onnxfix._commands.similarity import Similarity, cosine
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.compare import Comparison
+from onnxfix._evaluate.crashes import guarded
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
+from onnxfix._evaluate.float16.in_graph import rounding_after_each_node
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._files.load import Source, load
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
-from onnxfix._graph.edits import Namer, map_graphs
 from onnxfix._graph.facts import shapes_clash
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Model
 from onnxfix._inputs.sampler import Sample, Sampler
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.contract import built_in
@@ -51,9 +50,9 @@ def compare(first: Source, second: Source, options: Options) -> dict[str, Any]:
         notes.append(f"The inputs differ: A has {_listed_inputs(a)}, and B has {_listed_inputs(b)}.")
         return report
     if dtypes.FLOAT16 in computed_types(b) - computed_types(a):
-        b = _really_in_float16(b)
+        b = rounding_after_each_node(b)
     givens = _givens(a, b, inputs, options)
-    found = guarded(lambda: _Comparison(a, b, inputs, options).run(givens), "the two models")
+    found = guarded(lambda: _Session(a, b, inputs, options).run(givens), "the two models")
     return report | found | {"notes": notes + found["notes"]}
 
 
@@ -62,26 +61,6 @@ def _repaired(source: Source, side: str, notes: list[str]) -> Model:
     if repairs:
         notes.append(f"{side} is invalid as saved, so its repaired form was compared.")
     return model
-
-
-def _really_in_float16(model: Model) -> Model:
-    """On a CPU, onnxruntime runs a chain of float16 nodes in float32, which hides overflow and most rounding.
-
-    It has a float16 kernel for Identity, so one after each node makes it round there, as a GPU does.
-    """
-    facts = facts_of(model)
-    names = Namer.for_tensors(model.graph)
-
-    def rounded(graph: Graph) -> Graph:
-        nodes = []
-        for node in graph.nodes:
-            halves = [name for name in node.outputs if name and facts[name].dtype == dtypes.FLOAT16]
-            unrounded = {name: names.fresh(f"{name}_unrounded") for name in halves if not facts[name].container}
-            nodes.append(replace(node, outputs=tuple(unrounded.get(name, name) for name in node.outputs)))
-            nodes += [Node("Identity", (source,), (name,), {}, model.opset) for name, source in unrounded.items()]
-        return graph.with_nodes(nodes)
-
-    return model.with_graph(map_graphs(model.graph, rounded))
 
 
 def _matched(first: list[str], second: list[str]) -> dict[str, str]:
@@ -157,7 +136,7 @@ class _Output:
         } | self.similarity.to_dict()
 
 
-class _Comparison:
+class _Session:
     def __init__(self, a: Model, b: Model, inputs: Mapping[str, str], options: Options) -> None:
         self._a = a
         self._b = b
@@ -177,8 +156,9 @@ class _Comparison:
         try:
             evaluator = Evaluator(self._b, self._seconds)
             for sample in self._samples(givens):
-                results = evaluator.run({self._renamed[name]: value for name, value in sample.feed.items()})
-                self._add(sample, dict(zip(self._b.graph.output_names, results, strict=True)))
+                self._add(
+                    sample, evaluator.outputs({self._renamed[name]: value for name, value in sample.feed.items()})
+                )
                 samples += 1
         except (CannotRun, RunFailed) as error:
             raise VerificationError(f"The models cannot both be run: {error}") from None
@@ -206,12 +186,15 @@ class _Comparison:
             yield from Sampler(self._a, given).find(evaluator.run, len(self._outputs))
 
     def _add(self, sample: Sample, results: Mapping[str, Any]) -> None:
-        for output, want in zip(self._outputs, sample.results, strict=True):
-            if output.counterpart is None and output.name not in self._recorded:
+        wanted = dict(zip(self._a.graph.output_names, sample.results, strict=True))
+        computed = {each.name: results[each.counterpart] for each in self._outputs if each.counterpart}
+        comparison = Comparison.by_name(wanted, self._recorded | computed, self._tolerance)
+        for output in self._outputs:
+            if output.name not in comparison.names:
                 output.differences.append(Difference(math.inf, 0, "B has no such output"))
                 continue
-            got = self._recorded[output.name] if output.counterpart is None else results[output.counterpart]
-            difference = self._tolerance.compare(want, got)
+            at = comparison.names.index(output.name)
+            want, got, difference = comparison.want[at], comparison.got[at], comparison.differences[at]
             output.differences.append(difference)
             output.similarity.add(want, got)
             if difference.exceeded and (likeness := cosine(want, got) or 0.0) < self._worst_cosine:

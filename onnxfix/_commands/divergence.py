@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxfix._commands.similarity import cosine
-from onnxfix._evaluate.evaluator import Evaluator, Feed
+from onnxfix._evaluate.evaluator import Feed, values_of
 from onnxfix._evaluate.tolerance import Difference, Tolerance
-from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Model, Node
 
@@ -49,10 +48,10 @@ def inner_tensors(
     if not writers:
         return
     sources = list(dict.fromkeys(filter(None, map(in_b.source, writers))))
-    wanted = Evaluator(with_outputs(a, list(writers)), seconds).run(feed)
+    wanted = values_of(a, list(writers), feed, seconds)
     their_feed = {renamed.get(name, name): value for name, value in feed.items()}
-    got = dict(zip(sources, Evaluator(with_outputs(b, sources), seconds).run(their_feed), strict=True))
-    for (name, node), want in zip(writers.items(), wanted, strict=True):
+    got = values_of(b, sources, their_feed, seconds)
+    for (name, node), want in zip(writers.items(), wanted.values(), strict=True):
         value = in_b.value(name, got)
         yield InnerTensor(name, node, tolerance.compare(want, value), cosine(want, value))
 

@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from onnxfix._check.checker import Checker, require_loadable
 from onnxfix._check.diff import Diff
-from onnxfix._check.whole import computed_types
+from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.verdict import FAILED, unchecked
 from onnxfix._files.load import Source, load, require_unchanged, weight_files
 from onnxfix._files.save import require_writable, save

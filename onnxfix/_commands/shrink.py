@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.whole import computed_types
 from onnxfix._commands.repair import Job
 from onnxfix._diagnosis.bisect import Bisector
 from onnxfix._diagnosis.file_faults import FileProber
 from onnxfix._diagnosis.learning import failing_part
 from onnxfix._diagnosis.minimize import Shrunk, shrunk
 from onnxfix._diagnosis.submodels import Submodel
+from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._files.save import require_writable, save
 from onnxfix._graph import schemas

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,9 @@ from onnxfix._evaluate.unpacking import with_unpacked_attention
 from onnxfix._evaluate.unsigned_weights import with_unsigned_weights
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import map_graphs
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.facts import UNKNOWN, Fact
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._graph.writing import write_skeleton
 from onnxfix._support import limits
@@ -168,6 +170,19 @@ class Evaluator:
                 raise CannotRun(brief(error)) from None
             raise RunFailed(brief(error)) from None
         return [_received(value, port.fact) for value, port in zip(results, self._outputs, strict=True)]
+
+    def outputs(self, feed: Feed) -> dict[str, Any]:
+        return dict(zip((port.name for port in self._outputs), self.run(feed), strict=True))
+
+
+def values_of(model: Model, names: Sequence[str], feed: Feed, seconds: float | None) -> dict[str, Any]:
+    """Any tensors of the main graph."""
+    return Evaluator(with_outputs(model, names), seconds).outputs(feed)
+
+
+def computed_types(model: Model) -> set[int]:
+    facts = facts_of(model)
+    return {facts[name].dtype for node in model.graph.all_nodes() for name in node.outputs}
 
 
 def _fed(value: Any, fact: Fact) -> Any:

@@ -163,11 +163,3 @@ def example_of(want: Any, got: Any) -> str:
     same = (want == got) | ((want != want) & (got != got))
     index = int(np.argmax(np.where(same, -1, gap)))
     return f" ({got.flat[index]!s} instead of {want.flat[index]!s})"
-
-
-def nudged(value: Any, rng: np.random.Generator) -> Any:
-    """Floats moved by one unit in the last place, at random up or down."""
-    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
-        return value
-    toward = np.where(rng.random(value.shape) < 0.5, -np.inf, np.inf).astype(value.dtype)
-    return np.where(np.isfinite(value) & (value != 0), np.nextafter(value, toward), value)

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.checker import Checker, guarded
-from onnxfix._check.whole import computed_types
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
+from onnxfix._check.checker import Checker
+from onnxfix._evaluate.compare import verify
+from onnxfix._evaluate.crashes import guarded
+from onnxfix._evaluate.evaluator import Evaluator, RunFailed, computed_types
+from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.extract import front_of, with_outputs
-from onnxfix._graph.facts import Fact, shapes_clash
+from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.edit_contract import BatchAxis, Batched
@@ -63,31 +64,13 @@ def check_against(model: Model, known: Reference, tolerance: Tolerance, seconds:
     """Feed a model its inputs from the reference, which has the right outputs too."""
     if known.obstacle:
         return unchecked(known.obstacle)
-    return guarded(lambda: _compare(model, known, tolerance.after(computed_types(model)), seconds), "an edit")
+    return guarded(lambda: _compare(model, known, tolerance, seconds), "an edit")
 
 
 def _compare(model: Model, known: Reference, tolerance: Tolerance, seconds: float | None) -> Verdict:
-    differences: list[Difference] = []
-    try:
-        evaluator = Evaluator(model, seconds)
-        for values in known.samples:
-            results = evaluator.run({name: values[name] for name in model.graph.input_names})
-            for port, got in zip(model.graph.outputs, results, strict=True):
-                if isinstance(got, np.ndarray) and shapes_clash(got.shape, port.fact.shape):
-                    return Verdict(FAILED, f"output {port.name!r} has the shape {list(got.shape)}, not {port.fact}")
-                if port.name not in values:
-                    continue  # A user's pass may add outputs.
-                differences.append(tolerance.compare(values[port.name], got))
-                if differences[-1].exceeded:
-                    return Verdict(FAILED, f"output {port.name!r}: {differences[-1]}", differences[-1])
-    except CannotRun as error:
-        return unchecked(str(error))
-    except RunFailed as error:
-        return Verdict(FAILED, f"it does not {'load' if error.loading else 'run'}: {error}")
-    largest = worst(differences)
-    if not largest.informative:
-        return unchecked("the outputs were empty or all NaN on the inputs tried; pass --input-data")
-    return Verdict(PASSED, "", largest, frozenset({evaluator.name, known.evaluator}))
+    runs = [(values, values) for values in known.samples]
+    verdict = verify(model, runs, tolerance.after(computed_types(model)), seconds, checks_declared_shapes=True)
+    return replace(verdict, evaluators=verdict.evaluators | {known.evaluator}) if verdict.state is PASSED else verdict
 
 
 def check_batched(
@@ -109,7 +92,7 @@ def check_batched(
         # Another order than the old model saw, so that a sample's place cannot matter.
         groups = [samples[:count][::-1] for count in _batches_to_try(batched.size)]
         known = replace(first, samples=[_joined(group, batched) for group in groups])
-        return _compare(after, known, tolerance.after(computed_types(after)), seconds)
+        return _compare(after, known, tolerance, seconds)
 
     return guarded(check, "the new batch")
 
@@ -145,7 +128,7 @@ def _other_runs(evaluator: Evaluator, model: Model, first: Values, batched: Batc
         feed = {name: first[name] for name in model.graph.input_names}
         feed.update((name, _varied(first[name], step)) for name in model.graph.input_names if name in batched.axes)
         try:
-            yield feed | dict(zip(model.graph.output_names, evaluator.run(feed), strict=True))
+            yield feed | evaluator.outputs(feed)
         except RunFailed:
             yield first  # The model is particular about its values.
 

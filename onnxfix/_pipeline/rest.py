@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from onnxfix._check.checker import guarded
+from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._evaluate.verdict import FAILED, Verdict, unchecked
 from onnxfix._graph.edits import Namer, rename

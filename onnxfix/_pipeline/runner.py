@@ -6,8 +6,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from onnxfix._check.checker import Change, Checker
+from onnxfix._check.checker import Checker
 from onnxfix._check.diff import Diff, Region
+from onnxfix._check.examination import Change
 from onnxfix._evaluate.verdict import FAILED, Verdict
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.invariants import broken_invariant

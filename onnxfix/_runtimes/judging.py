@@ -1,23 +1,24 @@
-"""Whether a runtime gets a model right. Outputs are compared here, once for all runtimes."""
+"""Whether a runtime gets a model right."""
 
 from __future__ import annotations
 
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxfix._check.whole import computed_types
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.compare import Comparison
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
+from onnxfix._evaluate.rounding import is_within_noise, rounded
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
-from onnxfix._runtimes import rounding, smoke_models
+from onnxfix._runtimes import smoke_models, ties
 from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._runtimes.runtime import Answer, Runtime, Symptom
 from onnxfix._runtimes.smoke_models import Versions
@@ -114,19 +115,21 @@ class Judge:
             return Judgement(Symptom.WRONG, f"it gives {counted(len(got), 'output')} instead of {len(names)}", True)
         if example.want is None:
             return Judgement(None, has_run=True)
-        differences = self._differences(candidate, example.want, got)
-        if self.precision is None and any(difference.exceeded for difference in differences):
+        for name, want, value in zip(names, example.want, got, strict=True):
+            if _is_of_another_kind(want, value):
+                return Judgement(Symptom.WRONG, f"output {name!r}: the type is {value.dtype}", True)
+        comparison = Comparison(names, example.want, got, self._tolerance_for(candidate))
+        if self.precision is None and comparison.wrong:
             self.precision = self._measured_precision(Versions.of(candidate.model))
-            differences = self._differences(candidate, example.want, got)
-        largest = worst(differences)
-        if not largest.exceeded:
+            comparison = replace(comparison, tolerance=self._tolerance_for(candidate))
+        largest = comparison.largest
+        if not comparison.wrong:
             return Judgement(None, "", True, largest if largest.informative else None)
-        name, difference = next(pair for pair in zip(names, differences, strict=True) if pair[1].exceeded)
-        wrong = Judgement(Symptom.WRONG, f"output {name!r}: {difference}", True, difference)
-        tolerance = self._tolerance_for(candidate)
-        job = functools.partial(rounding.is_rounding, candidate.model, example.feed, example.want, got, tolerance)
+        failure = comparison.failure()
+        wrong = Judgement(Symptom.WRONG, failure.reason, True, failure.difference)
+        job = functools.partial(is_within_noise, candidate.model, example.feed, comparison, self.seconds)
         is_tipped = largest.error > _TIPPED * largest.tolerance
-        if (tolerance.is_explicit and not is_tipped) or not _in_child(functools.partial(job, self.seconds)):
+        if (comparison.tolerance.is_explicit and not is_tipped) or not _in_child(job):
             return wrong
         if is_tipped and self._is_wrong_between_steps(candidate.model, example.feed):
             return wrong
@@ -135,21 +138,17 @@ class Judge:
     def _tolerance_for(self, candidate: Candidate) -> Tolerance:
         return candidate.tolerance.after([self.precision or dtypes.FLOAT] if self.precision != dtypes.FLOAT else [])
 
-    def _differences(self, candidate: Candidate, want: Sequence[Any], got: Sequence[Any]) -> list[Difference]:
-        tolerance = self._tolerance_for(candidate)
-        return [_compared(tolerance, right, value) for right, value in zip(want, got, strict=True)]
-
     def _is_wrong_between_steps(self, model: Model, feed: Feed) -> bool:
-        cut, stands_for = rounding.cut_before_steps(model)
-        positions = rounding.ranked_positions(model)
+        cut, stands_for = ties.cut_before_steps(model)
+        positions = ties.ranked_positions(model)
         names = [*stands_for.values(), *positions]
         reached = self.with_right_outputs(with_outputs(model, names), [feed]) if names else None
         if reached is None or reached.examples[0].want is None:
             return False
         values = dict(zip(names, reached.examples[0].want, strict=True))
         precision = self.precision or dtypes.FLOAT
-        fed = {new: rounding.rounded(values[old], precision) for new, old in stands_for.items()}
-        cut = rounding.with_fixed_positions(cut, {name: values[name] for name in positions})
+        fed = {new: rounded(values[old], precision) for new, old in stands_for.items()}
+        cut = ties.with_fixed_positions(cut, {name: values[name] for name in positions})
         judgement = self.try_model(cut, [{**feed, **fed}])
         return judgement is not None and judgement.symptom is Symptom.WRONG
 
@@ -169,12 +168,11 @@ class Judge:
         return dtypes.FLOAT
 
 
-def _compared(tolerance: Tolerance, want: Any, got: Any) -> Difference:
-    if isinstance(got, np.ndarray) and isinstance(want, np.ndarray):
-        is_text = want.dtype.kind in "OUS"
-        if got.dtype.kind not in ("U" if is_text else "biuf"):
-            return Difference(np.inf, 0.0, f"the type is {got.dtype}")
-    return tolerance.compare(want, got)
+def _is_of_another_kind(want: Any, got: Any) -> bool:
+    """A runtime may give any array, also text for numbers."""
+    if not isinstance(got, np.ndarray) or not isinstance(want, np.ndarray):
+        return False
+    return got.dtype.kind not in ("U" if want.dtype.kind in "OUS" else "biuf")
 
 
 def _in_child(job: Any) -> Any:

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from onnxfix._check.checker import guarded
-from onnxfix._check.whole import computed_types
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
+from onnxfix._evaluate.compare import Comparison
+from onnxfix._evaluate.crashes import guarded
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed, computed_types
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
@@ -138,7 +136,7 @@ class OtherSizes:
         try:
             evaluator = Evaluator(model, self._options.time_limit)
             for trial in trials:
-                if fault := _fault(evaluator, model, trial, tolerance):
+                if fault := _fault(evaluator, trial, tolerance):
                     raise BakedIn(
                         f"the export is wrong where {trial.where}: {fault}. {_CAUSES} If that size never occurs, "
                         "say which do, with shape_range or test_shape."
@@ -148,13 +146,9 @@ class OtherSizes:
         return ""
 
 
-def _fault(evaluator: Evaluator, model: Model, trial: _Trial, tolerance: Tolerance) -> str:
+def _fault(evaluator: Evaluator, trial: _Trial, tolerance: Tolerance) -> str:
     try:
-        results = evaluator.run(trial.inputs)
+        comparison = Comparison.by_name(trial.outputs, evaluator.outputs(trial.inputs), tolerance)
     except RunFailed as error:
         return f"PyTorch runs, and the export does not ({error})"
-    for name, got in zip(model.graph.output_names, results, strict=True):
-        difference = tolerance.compare(np.asarray(trial.outputs[name]), got)
-        if difference.exceeded:
-            return f"in the output {name!r}, {difference}"
-    return ""
+    return f"in the {comparison.failure().reason}" if comparison.wrong else ""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._check.checker import guarded
+from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._evaluate.float16.operands import index_arithmetic
 from onnxfix._graph import dtypes

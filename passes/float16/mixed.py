@@ -6,11 +6,11 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfix._check.checker import guarded
+from onnxfix._evaluate.compare import verify
+from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._evaluate.float16.lockstep import Simulator
 from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
-from onnxfix._evaluate.tolerance import worst
 from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model, Node
@@ -105,8 +105,8 @@ def _differ(model: Model, converted: Model, simulator: Simulator) -> bool:
     """Whether the converted file, as onnxruntime rounds it, is past the tolerance."""
     try:
         before = Evaluator(model, simulator.seconds)
-        after = Evaluator(converted, simulator.seconds)
-        pairs = (pair for feed in simulator.feeds for pair in zip(before.run(feed), after.run(feed), strict=True))
-        return worst(simulator.tolerance.compare(want, got) for want, got in pairs).exceeded
+        runs = [(feed, before.outputs(feed)) for feed in simulator.feeds]
     except (CannotRun, RunFailed):
         return False
+    verdict = verify(converted, runs, simulator.tolerance, simulator.seconds)
+    return bool(verdict.difference and verdict.difference.exceeded)

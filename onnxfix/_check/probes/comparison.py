@@ -17,15 +17,15 @@ from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._check.probes.quantized import QuantizedResults
 from onnxfix._check.probes.undefined import without_undefined
 from onnxfix._check.trial import Trial
+from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.crashes import CrashLog
 from onnxfix._evaluate.evaluator import REFERENCE, Evaluator, Feed, RunFailed
-from onnxfix._evaluate.tolerance import Difference, Tolerance, example_of, nudged, worst
+from onnxfix._evaluate.rounding import Sensitivity, nudged
+from onnxfix._evaluate.tolerance import Difference, Tolerance, example_of
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.caveats import Condition
 from onnxfix._inputs.capture import runnable
 
-_NOISE_MARGIN = 4
-_NUDGES = 3
 # The share of the tolerance that is allowed as an absolute error: in float32, a few roundings of a number near 1.
 _ROUNDING_FLOOR = 0.01
 _LARGEST_EPSILON = 0.01
@@ -107,18 +107,17 @@ class RegionComparison:
             got = self._run(self._new, probe)
         except RunFailed as error:
             return ProbeOutcome(Agreement.DIFFERS, reason=f"the new nodes fail to run: {error}")
-        tolerance = self._tolerance_for(probe)
-        differences = list(map(tolerance.compare, want, got))
-        if any(difference.exceeded for difference in differences):
+        comparison = Comparison(self.trial.old.output_names, want, got, self._tolerance_for(probe))
+        if comparison.wrong:
             got = self.quantized.within_one_step(probe.feed, want, got)
             got = [without_undefined(self.trial, probe.kind, a, b) for a, b in zip(want, got, strict=True)]
-            differences = list(map(tolerance.compare, want, got))
-        difference = worst(differences)
-        if not difference.exceeded:
+            comparison = replace(comparison, got=got)
+        difference = comparison.largest
+        if not comparison.wrong:
             return ProbeOutcome(Agreement.AGREES, difference)
-        if self._may_be_rounding(probe.kind) and self._is_rounding(probe, want, differences):
+        if self._may_be_rounding(probe.kind) and self._is_rounding(probe, comparison):
             return ProbeOutcome(Agreement.UNSTABLE)
-        index = next(index for index, each in enumerate(differences) if each.exceeded)
+        index = comparison.wrong[0]
         example = "" if probe.kind is ProbeKind.REAL else example_of(want[index], got[index])
         return ProbeOutcome(Agreement.DIFFERS, difference, f"{difference}{example}")
 
@@ -182,20 +181,11 @@ class RegionComparison:
         # Moving a tie by its last digit would excuse whatever a step function makes of it.
         return not (kind.is_exact and any(map(op_classes.is_step, self.trial.old_nodes)))
 
-    def _is_rounding(self, probe: Probe, want: list[Any], differences: list[Difference]) -> bool:
-        """Whether moving the inputs by one unit in the last place moves the old results about as far."""
-        rng = np.random.default_rng(1)
-        tolerance = self._tolerance_for(probe)
+    def _is_rounding(self, probe: Probe, comparison: Comparison) -> bool:
         data = data_inputs(self.trial.domains)
-        wobble = [0.0] * len(want)
-        for _ in range(_NUDGES):
+
+        def run_nudged(rng: np.random.Generator) -> list[Any]:
             feed = {name: nudged(value, rng) if name in data else value for name, value in probe.feed.items()}
-            try:
-                moved = self._run(self._old, Probe(probe.kind, feed))
-            except RunFailed:
-                return False
-            wobble = [max(size, tolerance.compare(a, b).error) for size, a, b in zip(wobble, want, moved, strict=True)]
-        return all(
-            not difference.exceeded or difference.error <= _NOISE_MARGIN * size
-            for difference, size in zip(differences, wobble, strict=True)
-        )
+            return self._run(self._old, Probe(probe.kind, feed))
+
+        return Sensitivity.measured(comparison, run_nudged).explains_the_difference

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from onnxfix._check.whole import computed_types
 from onnxfix._diagnosis.measure.probe_models import ProbeModel, side_by_side
+from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph.ir import Model
 from onnxfix._runtimes.candidate import Candidate, Expectation

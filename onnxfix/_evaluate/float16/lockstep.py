@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.checker import guarded
+from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
 from onnxfix._evaluate.float16.control import Both, run_loop, run_scan
 from onnxfix._evaluate.float16.decisions import (

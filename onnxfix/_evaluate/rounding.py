@@ -1,17 +1,19 @@
-"""Tell rounding from a fault, by asking how far rounding alone can move the right outputs.
+"""Whether a difference is only rounding: no more than rounding alone can move the right outputs.
 
-The reference runs a few more times with a little noise on every computed tensor. A runtime whose outputs stay within
-what that does has only rounded differently, or tipped a near tie the other way.
+Two evaluations of nearly the same nodes round alike, so there the inputs are moved by their last digit. Another runtime
+rounds anew in every node, so there each computed tensor gets noise.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes
@@ -19,13 +21,16 @@ from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, QUANTIZING, RANKING, SELECT
+from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, RANKING, SELECT
 from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 
 # Well above the error of one operation, so that any tie which rounding tips is tipped by some draw too.
 _NOISE = {dtypes.FLOAT: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _DRAWS = 12
+_NUDGES = 3
+# How many times as far as the nudges moved an output it may differ.
+_MARGIN = 4
 # Equal values that are ranked get a few units in the last place, and equal zeros a little more than nothing.
 _TIE_NOISE = 4e-7
 _ZERO_NOISE = 1e-30
@@ -33,22 +38,49 @@ _ZERO_NOISE = 1e-30
 _EXACT = SELECT | DECIDING | CONTROL_FLOW | {"Abs", "Cast", "Neg"}
 
 
-def is_rounding(
-    model: Model, feed: Feed, want: Sequence[Any], got: Sequence[Any], tolerance: Tolerance, seconds: float | None
-) -> bool:
-    """Whether every difference between `want` and `got` is one that rounding can make."""
+@dataclass(frozen=True)
+class Sensitivity:
+    """How far each right output of a comparison moves when the inputs move by one unit in the last place."""
+
+    comparison: Comparison
+    errors: Sequence[float]
+
+    @staticmethod
+    def measured(comparison: Comparison, run_nudged: Callable[[np.random.Generator], Sequence[Any]]) -> Sensitivity:
+        """`run_nudged` computes the right outputs again, from values that it has `nudged`."""
+        rng = np.random.default_rng(1)
+        found = Sensitivity(comparison, [0.0] * len(comparison.want))
+        with contextlib.suppress(RunFailed):
+            for _ in range(_NUDGES):
+                moved = replace(comparison, got=run_nudged(rng)).differences
+                found = Sensitivity(comparison, [max(a, b.error) for a, b in zip(found.errors, moved, strict=True)])
+                if found.explains_the_difference:
+                    break
+        return found
+
+    @property
+    def explains_the_difference(self) -> bool:
+        return all(self.comparison.differences[i].error <= _MARGIN * self.errors[i] for i in self.comparison.wrong)
+
+    @property
+    def exceeds_the_tolerance(self) -> bool:
+        """Whether the wrong outputs cannot meet the tolerance against themselves, and so settle nothing."""
+        return all(self.errors[i] > self.comparison.differences[i].tolerance for i in self.comparison.wrong)
+
+
+def is_within_noise(model: Model, feed: Feed, comparison: Comparison, seconds: float | None) -> bool:
+    """Whether noise on every tensor makes each difference too, by rounding or by tipping a near tie."""
+    tolerance = comparison.tolerance
     precision = max((dtype for dtype in (dtypes.FLOAT, *tolerance.through) if dtype in _NOISE), key=_NOISE.__getitem__)
     noisy, phase = _with_noise(model, precision, _decided_exactly(model, feed, precision))
-    wrong = [index for index, pair in enumerate(zip(want, got, strict=True)) if tolerance.compare(*pair).exceeded]
+    wrong = {i: (comparison.want[i], comparison.got[i]) for i in comparison.wrong}
     draws: list[list[Any]] = []
-    try:
+    with contextlib.suppress(CannotRun, RunFailed):
         evaluator = Evaluator(noisy, seconds)
         for draw in range(_DRAWS):
             draws.append(evaluator.run({**feed, phase: np.float32(draw * 2.4)}))
-            if all(_within(want[i], got[i], [results[i] for results in draws], tolerance) for i in wrong):
+            if all(_within(*pair, [results[i] for results in draws], tolerance) for i, pair in wrong.items()):
                 return True
-    except (CannotRun, RunFailed):
-        pass
     return False
 
 
@@ -126,47 +158,9 @@ def _with_noise(model: Model, precision: int, spared: set[str]) -> tuple[Model, 
     return model.with_graph(graph), phase
 
 
-def cut_before_steps(model: Model) -> tuple[Model, Mapping[str, str]]:
-    """End the model before each step function, and begin it again there with a new input.
-
-    A tipped tie would hide any fault behind it. Given the reference's own values, both sides decide alike.
-    Returns the tensor that each new input stands for, too.
-    """
-    facts = facts_of(model)
-    graph = model.graph
-    names = Namer.for_tensors(graph)
-    computed = from_data(graph) - set(graph.input_names)
-    fed: dict[str, str] = {}
-    nodes = []
-    for node in graph.nodes:
-        is_truncation = node.op == "Cast" and facts[node.result].dtype not in dtypes.FLOATS
-        if node.op in DECIDING | QUANTIZING or is_truncation:
-            for name in node.inputs:
-                if name in computed and name not in fed and facts[name].dtype in dtypes.FLOATS:
-                    fed[name] = names.fresh("decided")
-            node = replace(node, inputs=tuple(fed.get(name, name) for name in node.inputs))
-        nodes.append(node)
-    inputs = [Port(new, facts[old].declaration()) for old, new in fed.items()]
-    outputs = [Port(old, facts[old].declaration()) for old in fed if old not in graph.output_names]
-    graph = replace(graph, nodes=tuple(nodes), inputs=(*graph.inputs, *inputs), outputs=(*graph.outputs, *outputs))
-    return model.with_graph(graph), {new: old for old, new in fed.items()}
-
-
-def ranked_positions(model: Model) -> list[str]:
-    """The indices that a ranking gives and other nodes read. Among equal values they may be any."""
-    facts = facts_of(model)
-    read = {name for node in model.graph.nodes for name in node.reads}
-    results = [name for node in model.graph.nodes if node.op in RANKING for name in node.outputs]
-    return [name for name in results if name in read and facts[name].dtype == dtypes.INT64]
-
-
-def with_fixed_positions(model: Model, positions: Mapping[str, Any]) -> Model:
-    """The readers of these indices get the reference's own, and the runtime's become outputs."""
-    facts = facts_of(model)
-    graph = model.graph
-    names = Namer.for_tensors(graph)
-    fixed = {name: names.fresh("positions") for name in positions}
-    nodes = tuple(replace(rename_node(node, fixed), outputs=node.outputs) for node in graph.nodes)
-    shown = [Port(name, facts[name].declaration()) for name in positions if name not in graph.output_names]
-    constants = {**graph.constants, **{fixed[name]: Tensor(value) for name, value in positions.items()}}
-    return model.with_graph(replace(graph, nodes=nodes, outputs=(*graph.outputs, *shown), constants=constants))
+def nudged(value: Any, rng: np.random.Generator) -> Any:
+    """Floats moved by one unit in the last place, at random up or down."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    toward = np.where(rng.random(value.shape) < 0.5, -np.inf, np.inf).astype(value.dtype)
+    return np.where(np.isfinite(value) & (value != 0), np.nextafter(value, toward), value)
