@@ -122,7 +122,8 @@ def prune_orphans(graph: Graph, before: Graph) -> Graph:
     if graph is before:
         return graph
     read = read_names(before)
-    return prune(graph, {name for inner in before.graphs() for name in inner.own_names if name not in read})
+    dead = {name for node in before.all_nodes() if read.isdisjoint(node.outputs) for name in node.outputs if name}
+    return prune(graph, dead | (before.all_constants().keys() - read))
 
 
 def instantiate(
