@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from onnxfix._diagnosis.learning import Learner
+from onnxfix._diagnosis.trait import phrase
 from onnxfix._graph import dtypes
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.sampler import shape_flags
@@ -144,7 +145,7 @@ def _faults(learner: Learner, blockers: Sequence[Problem]) -> Iterator[Fault]:
         yield Fault(file_fault.judgement.symptom.value, file_fault.what, None, [], file_fault.judgement.said, cure)
     blocked = {blocker.operator for blocker in blockers}
     for fault in learner.learned.faults:
-        forms = [f"{fault.kind}{each.where}" for each in learner.learned.descriptions(fault)]
+        forms = [f"{fault.kind}{phrase(each.traits)}" for each in learner.learned.descriptions(fault)]
         cure = ", ".join(fault.cure) or None
         if not fault.labels:
             forms[-1] += ", which a rewrite would have needed"

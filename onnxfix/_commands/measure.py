@@ -11,6 +11,7 @@ from onnxfix._diagnosis.measure import findings, probes
 from onnxfix._diagnosis.measure.limits import limits, working_form_in
 from onnxfix._diagnosis.measure.probe_models import ProbeModel, prepare
 from onnxfix._diagnosis.measure.runner import ProbeRunner, journal_at
+from onnxfix._diagnosis.trait import Row
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes, schemas
 from onnxfix._pipeline.options import Options
@@ -123,9 +124,9 @@ def _is_present(runner: ProbeRunner, trials: list[ProbeModel]) -> bool:
     return False
 
 
-def _findings(runner: ProbeRunner, trials: dict[str, list[ProbeModel]]) -> tuple[list[str], list[findings.Row]]:
+def _findings(runner: ProbeRunner, trials: dict[str, list[ProbeModel]]) -> tuple[list[str], list[Row]]:
     absent = []
-    rows: list[findings.Row] = []
+    rows: list[Row] = []
     for op, own in trials.items():
         progress.stage(f"describing the failures of {op}")
         results = {trial: runner.results[trial] for trial in own if trial in runner.results}
@@ -136,9 +137,7 @@ def _findings(runner: ProbeRunner, trials: dict[str, list[ProbeModel]]) -> tuple
     return absent, findings.joined(rows)
 
 
-def _further_settings(
-    runner: ProbeRunner, target: Target, absent: list[str], rows: list[findings.Row]
-) -> dict[str, Any]:
+def _further_settings(runner: ProbeRunner, target: Target, absent: list[str], rows: list[Row]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if absent:
         settings["remove_operators"] = absent

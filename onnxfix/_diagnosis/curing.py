@@ -6,17 +6,19 @@ offer that fails is one more such form. What the forms have in common, and the c
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from onnxfix._diagnosis import vocabulary
 from onnxfix._diagnosis.bisect import Bisector, Culprit
-from onnxfix._diagnosis.generalizing import Description
 from onnxfix._diagnosis.learned import LearnedTarget, NodeFault
-from onnxfix._diagnosis.observed import ObservedNode, Trait
+from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import Submodel
+from onnxfix._diagnosis.trait import Trait, restriction_row
 from onnxfix._graph import schemas
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
@@ -54,7 +56,7 @@ class Curer:
         spellings = {rule.name for rule in rules().lowerings if rule.stage in (Stage.SPELLING, Stage.BARRIER)}
         is_respelled = fault.cure and all(name in spellings or name.startswith(CONVERSION) for name in fault.cure)
         if not is_respelled and not culprit.observed.fed_by:
-            striking = [trait for trait in culprit.observed.form if trait.is_striking]
+            striking = [trait for trait in culprit.observed.traits if trait.is_striking]
             fault.suspected = [trait for trait in striking if all(each.has(trait) for each in fault.failing)]
             self._test_suspicions(fault, culprit)
         self._learned.faults.append(fault)
@@ -64,7 +66,7 @@ class Curer:
         """For each stage, the settings that rule out what has failed so far."""
 
         def rows(traits_of: Callable[[ObservedNode], Sequence[Trait]]) -> list[dict[str, Any]]:
-            return [Description(fault.kind, tuple(traits_of(each))).as_row(fault.symptom) for each in fault.failing]
+            return [restriction_row(fault.kind, traits_of(each), fault.symptom) for each in fault.failing]
 
         yield lambda: {"restrictions": rows(_exact_form)}
         # Nothing helps in this opset, so try each other version of the operator, the nearest first.
@@ -127,7 +129,7 @@ class Curer:
 
     def _test_suspicions(self, fault: NodeFault, culprit: Culprit) -> None:
         """Try the node without its striking traits: first without all, then without each."""
-        testable = [trait for trait in fault.suspected if trait.operand or trait.key == "dynamic"]
+        testable = [trait for trait in fault.suspected if trait.operand or "dynamic" in trait.keys]
         if len(culprit.part.model.graph.nodes) > 1 or culprit.part.model.graph.nodes[0].bodies:
             return
         groups = [testable] if testable else []
@@ -149,15 +151,12 @@ def as_in(model: Model, culprit: Culprit) -> list[ObservedNode]:
 
 
 def _exact_form(observed: ObservedNode) -> list[Trait]:
+    """The traits that any other spelling of the node lacks one of, as many as a `when` can hold."""
     if observed.fed_by:
-        return [trait for trait in observed.form if trait.key == "fed_by"]
-    traits = []
-    length = 0
-    for trait in observed.form:
-        length += len(f" and {trait.value}")
-        if length < _CONDITION_LENGTH:
-            traits.append(trait)
-    return traits
+        return [vocabulary.fed_by(observed.fed_by)]
+    defining = [trait for trait in observed.traits if trait.is_defining]
+    lengths = itertools.accumulate(len(f" and {trait.clause}") for trait in defining)
+    return [trait for trait, length in zip(defining, lengths, strict=True) if length < _CONDITION_LENGTH]
 
 
 def _other_versions(op: str, opset: int, target: Target) -> list[int]:
@@ -175,9 +174,9 @@ def _without(traits: Sequence[Trait], culprit: Culprit) -> Submodel:
     node = model.graph.nodes[0]
     feed = culprit.part.feeds[0]
     operands = [trait.operand for trait in traits if trait.operand]
-    fixed = {name for operand in operands if (name := culprit.observed.tensor_name(operand)) in feed}
+    fixed = {name for operand in operands if (name := culprit.observed.subject.tensor_name(operand)) in feed}
     inputs = [port for port in model.graph.inputs if port.name not in fixed]
-    if any(trait.key == "dynamic" for trait in traits):
+    if any("dynamic" in trait.keys for trait in traits):
         inputs = [Port(port.name, Fact(port.fact.dtype, np.shape(feed[port.name]))) for port in inputs]
     graph = replace(
         model.graph,

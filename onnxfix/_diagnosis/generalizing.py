@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxfix._diagnosis.observed import ObservedNode, Row, Trait, conditions_of
-from onnxfix._runtimes.runtime import Symptom
-
-_VERBS = {
-    Symptom.REFUSED: "refuses",
-    Symptom.CRASHED: "crashes on",
-    Symptom.HUNG: "hangs on",
-    Symptom.WRONG: "mishandles",
-}
+from onnxfix._diagnosis.observed import ObservedNode
+from onnxfix._diagnosis.trait import Trait
 
 
 @dataclass(frozen=True)
@@ -26,16 +19,6 @@ class Description:
 
     def fits(self, observed: ObservedNode) -> bool:
         return observed.node.kind == self.kind and observed.has_all(self.traits)
-
-    @property
-    def where(self) -> str:
-        return f" where {' and '.join(trait.words for trait in self.traits)}" if self.traits else ""
-
-    def as_row(self, symptom: Symptom) -> Row:
-        row = {"ops": self.kind, **conditions_of(self.traits), "why": f"{_VERBS[symptom]} this operator{self.where}"}
-        if symptom is Symptom.WRONG:
-            row["miscomputes"] = True
-        return row
 
 
 def describe(
@@ -60,7 +43,7 @@ def _separating(
 ) -> tuple[Trait, ...]:
     """Add the trait that loses the fewest failing nodes, the more general of equals, until no passing node is left."""
     choices = seed.traits
-    fixed = list(dict.fromkeys([*(trait for trait in choices if trait.key == "fed_by"), *kept]))
+    fixed = list(dict.fromkeys([*(trait for trait in choices if "fed_by" in trait.keys), *kept]))
     # A passing node with every trait of the seed differs in its values or its neighbours, which no trait can name.
     others = [each for each in passing if each.has_all(fixed) and not each.has_all(choices)]
     chosen: list[Trait] = []

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxfix._diagnosis.generalizing import Description, describe
-from onnxfix._diagnosis.observed import ObservedNode, Row, Trait
+from onnxfix._diagnosis.observed import ObservedNode
+from onnxfix._diagnosis.trait import Row, Trait, restriction_row
 from onnxfix._graph import dtypes
 from onnxfix._runtimes.judging import Judgement
 from onnxfix._runtimes.runtime import Symptom
@@ -72,7 +73,7 @@ class LearnedTarget:
             said = f", which said: {brief(fault.judgement.said, 200)}" if fault.symptom is not Symptom.WRONG else ""
             for description in self.descriptions(fault):
                 evidence = f"measured in {self._runtime_title}{said}"
-                rows.append({**description.as_row(fault.symptom), "evidence": evidence})
+                rows.append({**restriction_row(fault.kind, description.traits, fault.symptom), "evidence": evidence})
         return rows
 
     def target(self, more: Mapping[str, Any] | None = None) -> Target:

@@ -9,18 +9,12 @@ from typing import Any
 from onnxfix._diagnosis.measure.probe_models import ProbeModel
 from onnxfix._diagnosis.measure.runner import ProbeResult
 from onnxfix._diagnosis.measure.separating import separate
+from onnxfix._diagnosis.trait import Row, restriction_row
 from onnxfix._runtimes.runtime import Symptom
 from onnxfix._support.errors import brief
 from onnxfix._targets import conditions
 from onnxfix._targets.settings import CONDITION_KEYS, restriction_of
 
-Row = dict[str, Any]
-_VERBS = {
-    Symptom.REFUSED: "refuses",
-    Symptom.CRASHED: "crashes on",
-    Symptom.HUNG: "hangs on",
-    Symptom.WRONG: "mishandles",
-}
 # Paths, addresses and the probes' names for tensors.
 _PARTICULARS = re.compile(r"\S*/\S*/\S*|0x[0-9a-f]+|\b[xy]\d\b|\d\d:\d\d:\d\d\S*")
 
@@ -49,13 +43,11 @@ def _rows(op: str, results: Mapping[ProbeModel, ProbeResult], what: str) -> Iter
         failing = [trial for trial, result in results.items() if result.symptom is symptom]
         for cause in separate([trial.subject for trial in failing], passing) if failing else ():
             example = failing[cause.explains[0]]
-            why = f"{_VERBS[symptom]} {what}"
-            if cause.traits:
-                why += " with " + " and ".join(trait.words for trait in cause.traits)
-            row = {"ops": op, **cause.conditions, "why": why, "evidence": "measured", "example": example.probe.text}
-            if symptom is Symptom.WRONG:
-                row["miscomputes"] = True
-            elif symptom is Symptom.REFUSED and results[example].said:
+            row = restriction_row(op, cause.traits, symptom, what) | {
+                "evidence": "measured",
+                "example": example.probe.text,
+            }
+            if symptom is Symptom.REFUSED and results[example].said:
                 row["message"] = brief(_PARTICULARS.sub("...", results[example].said), 240)
             yield row
 

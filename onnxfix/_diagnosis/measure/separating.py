@@ -7,17 +7,14 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from onnxfix._diagnosis.traits import Trait, candidates
-from onnxfix._targets import conditions
-from onnxfix._targets.settings import restriction_of
+from onnxfix._diagnosis.trait import PARTICULAR, Trait
+from onnxfix._diagnosis.vocabulary import candidates
 from onnxfix._targets.subject import Subject
 
 _MOST_TRAITS = 3
 # A trait of the ordinary form is rarely the cause, if that form works.
 _ORDINARY_COST = 2
-_JOINABLE = ("when", "is", "is_not")
 
 
 @dataclass(frozen=True)
@@ -25,18 +22,6 @@ class Cause:
     traits: tuple[Trait, ...]
     # The places, among the failing nodes, of those that it explains.
     explains: tuple[int, ...]
-
-    @property
-    def conditions(self) -> dict[str, Any]:
-        joined: dict[str, Any] = {}
-        for key, value in (item for trait in self.traits for item in trait.conditions.items()):
-            if key not in joined:
-                joined[key] = value
-            elif key == "when":
-                joined[key] += f" and {value}"
-            else:
-                joined[key] = {**joined[key], **value}
-        return joined
 
 
 @dataclass(frozen=True)
@@ -67,12 +52,11 @@ def separate(failing: Sequence[Subject], passing: Sequence[Subject]) -> list[Cau
 
 
 def _splits(failing: Sequence[Subject], passing: Sequence[Subject]) -> list[_Split]:
-    traits = {repr(trait.conditions): trait for node in failing for trait in candidates(node, passing)}
+    traits = dict.fromkeys(trait for node in failing for trait in candidates(node, passing) if trait.cost < PARTICULAR)
     splits: dict[tuple[int, int], _Split] = {}
-    for trait in traits.values():
-        restriction = restriction_of({"ops": "*", "why": "", **trait.conditions})
-        bad, good = (_bits(conditions.hold(node, restriction) for node in nodes) for nodes in (failing, passing))
-        is_ordinary = good & 1 and "opsets" not in trait.conditions
+    for trait in traits:
+        bad, good = (_bits(map(trait.holds, nodes)) for nodes in (failing, passing))
+        is_ordinary = good & 1 and "opsets" not in trait.keys
         cost = trait.cost + _ORDINARY_COST if is_ordinary else trait.cost
         if bad and ((bad, good) not in splits or cost < splits[bad, good].cost):
             splits[bad, good] = _Split(trait, bad, good, cost)
@@ -102,14 +86,7 @@ def _options(splits: list[_Split], index: int) -> Iterator[tuple[_Split, ...]]:
 
 
 def _can_be_joined(option: tuple[_Split, ...]) -> bool:
-    keys: list[Any] = []
-    for key, value in (item for split in option for item in split.trait.conditions.items()):
-        if key not in _JOINABLE:
-            keys.append(key)
-        elif key != "when":
-            keys += [(key, name) for name in value]
-    # `operand` would also turn `dynamic` to that operand.
-    return len(set(keys)) == len(keys) and not {"operand", "dynamic"} <= set(keys)
+    return sum("form" in split.trait.keys for split in option) < 2
 
 
 def _merit(left: int, option: tuple[_Split, ...]) -> tuple[bool, bool, float]:
