@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbols
-from onnxfix._graph.facts import Dim
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.shapes import zero_hazards
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.values import elements
 from onnxfix._rewrite import Builder, Condition, Value, applies, require
 
@@ -95,19 +96,21 @@ def _sizes_in(shape: Value) -> list[Dim]:
 
 def _size_left(g: Builder, x: Value, others: list[Dim]) -> Value | None:
     """The number of elements of x over the product of the other sizes, if that needs no dynamic divisor."""
-    left = symbols.quotient(symbols.product(x.fact.shape or [None]), symbols.product(others))
+    left = symbolic.quotient(symbolic.product(x.fact.shape or [None]), symbolic.product(others))
     if left is None:
         return None
-    multiplier, names = symbols.factors(left)
     divisor = 1
     parts = []
     for axis, size in enumerate(x.shape):
-        if isinstance(size, str) and symbols.factors(size)[1] <= names:
-            divisor *= symbols.factors(size)[0]
-            names -= symbols.factors(size)[1]
+        factor = Size.of(size).common_factor if symbolic.is_symbolic(size) else 0
+        if factor and (rest := symbolic.quotient(left, symbolic.quotient(size, factor))) is not None:
+            left = rest
+            divisor *= factor
             parts.append(dim(g, x, axis))
-    common = math.gcd(multiplier, divisor)
-    return None if names else product(g, parts) * (multiplier // common) / (divisor // common)
+    if not isinstance(left, int):
+        return None
+    common = math.gcd(left, divisor)
+    return product(g, parts) * (left // common) / (divisor // common)
 
 
 def reshape_like(g: Builder, x: Value, like: Value) -> Value:

@@ -15,9 +15,9 @@ from onnxfix._check.probes.edge_sizes import Axis
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.extract import fragment
-from onnxfix._graph.facts import Dim
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Node
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 
 # Constants of more elements are learned parameters, and do not make a form of their own.

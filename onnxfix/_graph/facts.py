@@ -9,19 +9,8 @@ from onnx import TypeProto
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
+from onnxfix._graph.symbolic import Shape, as_parameter, declared_size, from_parameter, is_symbolic
 from onnxfix._graph.tensor import Tensor
-
-# A size, a symbol that stands for one size, or unknown.
-Dim = int | str | None
-Shape = tuple[Dim, ...]
-
-# Symbols that inference invents start with this. They never reach a file.
-INVENTED = "\x00"
-# Between a size's name and the number of the input, where an earlier input has that name too. Runtimes do not hold
-# such twins equal, so they are two symbols; a file has the name for both.
-TWIN = INVENTED + "@"
-# Joins the factors of a product.
-TIMES = INVENTED + "*"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,8 +37,10 @@ class Fact:
         declared = proto.tensor_type
         if not declared.HasField("shape"):
             return Fact(declared.elem_type)
-        dims = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in declared.shape.dim)
-        return Fact(declared.elem_type, tuple(dims))
+        sizes = (
+            dim.dim_value if dim.HasField("dim_value") else from_parameter(dim.dim_param) for dim in declared.shape.dim
+        )
+        return Fact(declared.elem_type, tuple(sizes))
 
     def to_proto(self) -> TypeProto:
         proto = TypeProto()
@@ -61,9 +52,9 @@ class Fact:
                 proto.tensor_type.shape.SetInParent()
                 for size in self.shape:
                     dim = proto.tensor_type.shape.dim.add()
-                    if isinstance(size, str):
-                        dim.dim_param = size
-                    elif size is not None:
+                    if is_symbolic(size):
+                        dim.dim_param = as_parameter(size)
+                    elif isinstance(size, int):
                         dim.dim_value = size
         return proto
 
@@ -97,14 +88,6 @@ class Fact:
 
 
 UNKNOWN = Fact()
-
-
-def declared_size(size: Dim) -> Dim:
-    """A size as a file can state it."""
-    if not isinstance(size, str) or INVENTED not in size:
-        return size
-    name, _, number = size.partition(TWIN)
-    return name if number.isdigit() and INVENTED not in name else None
 
 
 def shapes_clash(first: Shape | None, second: Shape | None) -> bool:

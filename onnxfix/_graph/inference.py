@@ -12,10 +12,12 @@ from dataclasses import replace
 
 from onnx import checker, helper, shape_inference
 
-from onnxfix._graph import dtypes, schemas, shapes, symbols, values
-from onnxfix._graph.facts import INVENTED, TWIN, UNKNOWN, Dim, Fact, either
+from onnxfix._graph import dtypes, schemas, shapes, symbolic, values
+from onnxfix._graph.facts import UNKNOWN, Fact, either
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.writing import write_node
 from onnxfix._support.errors import brief
 
@@ -60,7 +62,7 @@ def _input_facts(graph: Graph) -> list[Fact]:
             elif declared.count(size) > 1 or not size[0].isalpha():
                 shape.append(None)
             else:
-                shape.append(f"{size}{TWIN}{index}" if size in earlier else size)
+                shape.append(symbolic.twin(size, index) if size in earlier else size)
         earlier.update(shape)
         found.append(replace(port.fact, shape=tuple(shape)) if shape else port.fact)
     return found
@@ -68,10 +70,11 @@ def _input_facts(graph: Graph) -> list[Fact]:
 
 def _with_twins_merged(inputs: list[Fact | None]) -> list[Fact | None] | None:
     """A node's inputs with one symbol for each set of twins among their sizes, or None if there are no twins."""
-    sizes = {size for fact in inputs if fact for size in fact.shape or () if isinstance(size, str)}
+    sizes = {size for fact in inputs if fact for size in fact.shape or () if symbolic.is_symbolic(size)}
+    firsts: dict[Dim, Dim] = {}
     merged: dict[Dim, Dim] = {}
-    for size in sizes:
-        if TWIN in size and (first := min(other for other in sizes if symbols.are_twins(size, other))) != size:
+    for size in sorted(sizes, key=lambda size: (symbolic.twin_positions(size), repr(size))):
+        if (first := firsts.setdefault(symbolic.by_name(size), size)) != size:
             merged[size] = first
     if not merged:
         return None
@@ -123,7 +126,7 @@ class Facts(dict[str, Fact]):
     def _record(self, name: str, fact: Fact) -> None:
         # A size that gets a symbol can be recognised when a Shape node brings it back.
         if fact.shape and None in fact.shape:
-            named = (f"{INVENTED}{name}:{axis}" if size is None else size for axis, size in enumerate(fact.shape))
+            named = (Size.between((name, axis)) if size is None else size for axis, size in enumerate(fact.shape))
             fact = replace(fact, shape=tuple(named))
         self[name] = fact
 
@@ -235,7 +238,7 @@ def _axes(node: Node, name: str) -> Sequence[int]:
     return axes if isinstance(axes, tuple) else [0] * (len(node.inputs) + len(node.outputs))
 
 
-def _stacked(row: Fact, axis: int, length: int | str | None) -> Fact:
+def _stacked(row: Fact, axis: int, length: Dim) -> Fact:
     if row.shape is None:
         return Fact(row.dtype)
     axis %= len(row.shape) + 1

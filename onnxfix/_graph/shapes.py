@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
-from onnxfix._graph import symbols
-from onnxfix._graph.facts import Dim, Shape
+from onnxfix._graph import symbolic
+from onnxfix._graph.dtypes import Array
+from onnxfix._graph.facts import Fact
 from onnxfix._graph.operands import Operands
-from onnxfix._graph.values import elements
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.symbolic import Dim, Shape
+from onnxfix._graph.values import elements, formulas
 
 _TO_THE_END = (1 << 31) - 1
 
 
-def listed(node: Operands, name: str) -> list[Dim] | None:
+def listed(node: Operands, name: str, read: Callable[[Fact], Array | None] = elements) -> list[Dim] | None:
     """A list operand, with None for each entry that only the run decides."""
     fact = node.fact(name)
     if fact is None:
         return list(node.get(name)) if node.given(name) else None
-    known = elements(fact)
+    known = read(fact)
     return None if known is None else list(known.flat)
 
 
@@ -29,8 +33,8 @@ def _reshape(node: Operands) -> Shape | None:
     if not node.get("allowzero"):
         wanted = [size if size != 0 else old[i] if old and i < len(old) else None for i, size in enumerate(wanted)]
     if -1 in wanted:
-        rest = symbols.product(size for size in wanted if size != -1)
-        filled = None if old is None else symbols.quotient(symbols.product(old), rest)
+        rest = symbolic.product(size for size in wanted if size != -1)
+        filled = None if old is None else symbolic.quotient(symbolic.product(old), rest)
         wanted = [filled if size == -1 else size for size in wanted]
     return tuple(wanted)
 
@@ -40,7 +44,7 @@ def zero_hazards(old: Shape | None, wanted: Sequence[Dim]) -> list[int]:
     if old is not None and all(isinstance(size, int) and size for size in old):
         return []  # The input has elements, so the result has.
     padded = [*(old or ()), *[None] * len(wanted)]
-    return [axis for axis, size in enumerate(wanted) if not symbols.vanishes_with(size, padded[axis])]
+    return [axis for axis, size in enumerate(wanted) if not symbolic.vanishes_with(size, padded[axis])]
 
 
 def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
@@ -49,7 +53,7 @@ def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
             return b if a == 1 else a
         if a == b or isinstance(a, int):
             return a
-        return b if isinstance(b, int) or symbols.are_twins(a, b) else None
+        return b if isinstance(b, int) or (a is not None and symbolic.by_name(a) == symbolic.by_name(b)) else None
 
     rank = max(len(first), len(second))
     return tuple(map(merge, *((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second))))
@@ -66,9 +70,28 @@ def _as_listed(name: str) -> Callable[[Operands], Shape | None]:
 
 
 def _range(node: Operands) -> Shape | None:
-    limit = listed(node, "limit")
-    counts_up = node.get("start") == 0 and node.get("delta") == 1
-    return (limit[0] if counts_up and limit and isinstance(limit[0], str) else None,)
+    start, limit = (listed(node, name, formulas) or [None] for name in ("start", "limit"))
+    return (symbolic.clipped(symbolic.computed(operator.sub, limit[0], start[0])) if node.get("delta") == 1 else None,)
+
+
+def _concat(node: Operands) -> Shape | None:
+    axis = node.get("axis")
+    shapes = [node.facts[name].shape for name in node.node.inputs]
+    joined: list[Dim] = [None] * len(shapes[0] or ())
+    joined[axis] = symbolic.total(shape[axis] if shape else None for shape in shapes)
+    return tuple(joined)
+
+
+def _slice_length(size: Size, start: Size, end: Size) -> Size:
+    """With a step of 1. Raises ArithmeticError for a bound whose sign is not known."""
+
+    def position(bound: Size) -> Size:
+        if bound.least < 0 <= bound.most:
+            raise ArithmeticError
+        return bound if bound.least >= 0 else (size + bound).larger(Size.of(0))
+
+    last = size if end.least >= _TO_THE_END else position(end).smaller(size)
+    return (last - position(start)).larger(Size.of(0))
 
 
 def _slice(node: Operands) -> Shape | None:
@@ -84,24 +107,21 @@ def _slice(node: Operands) -> Shape | None:
         size = shape[axis]
         if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
             shape[axis] = len(range(size)[max(start, -size) : end : step])
-        elif not (start == 0 and step == 1 and (end == size or (isinstance(end, int) and end >= _TO_THE_END))):
-            shape[axis] = None
+        else:
+            shape[axis] = symbolic.computed(_slice_length, size, start, end) if step == 1 else None
     return tuple(shape)
 
 
 def _pad(node: Operands) -> Shape | None:
     old = node.input(0).shape
-    pads = listed(node, "pads")
+    pads = listed(node, "pads", formulas)
     if old is None or pads is None or node.is_unknown("axes"):
         return None if old is None else (None,) * len(old)
     shape = list(old)
     axes = node.get("axes") or range(len(old))
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        size = shape[axis]
-        if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
-            shape[axis] = size + before + after
-        elif before != 0 or after != 0:
-            shape[axis] = None
+        padded = symbolic.total((shape[axis], before, after))
+        shape[axis] = padded if isinstance(padded, int) else symbolic.clipped(padded)
     return tuple(shape)
 
 
@@ -116,8 +136,8 @@ def _resize(node: Operands) -> Shape | None:
     for index, axis in enumerate(axes):
         if sizes and node.get("keep_aspect_ratio_policy", "stretch") == "stretch":
             shape[axis] = sizes[index]
-        elif scales and scales[index] == int(scales[index]) and not node.get("roi"):
-            shape[axis] = symbols.product((old[axis], int(scales[index])))
+        elif scales and 0 < scales[index] == int(scales[index]) and not node.get("roi"):
+            shape[axis] = symbolic.product((old[axis], int(scales[index])))
         else:
             shape[axis] = None
     return tuple(shape)
@@ -126,16 +146,17 @@ def _resize(node: Operands) -> Shape | None:
 def _tile(node: Operands) -> Shape | None:
     old = node.input(0).shape
     repeats = listed(node, "repeats")
-    return None if old is None or repeats is None else tuple(map(symbols.product, zip(old, repeats, strict=True)))
+    return None if old is None or repeats is None else tuple(map(symbolic.product, zip(old, repeats, strict=True)))
 
 
 def _flatten(node: Operands) -> Shape | None:
     old = node.input(0).shape
     axis = node.get("axis")
-    return (None, None) if old is None else (symbols.product(old[:axis]), symbols.product(old[axis:]))
+    return (None, None) if old is None else (symbolic.product(old[:axis]), symbolic.product(old[axis:]))
 
 
 _RULES: dict[str, Callable[[Operands], Shape | None]] = {
+    "Concat": _concat,
     "ConstantOfShape": _as_listed("input"),
     "Expand": _expand,
     "Flatten": _flatten,

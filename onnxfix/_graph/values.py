@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbols
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.dtypes import Array
-from onnxfix._graph.facts import Dim, Fact
+from onnxfix._graph.facts import Fact
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 
 _SYMBOLIC_ELEMENTS = 64
@@ -70,7 +73,7 @@ def _range(node: Operands, start: Array, limit: Array, delta: Array) -> Array:
 def _reduce_product(node: Operands, data: Array, *_: Array) -> Any:
     if data.ndim != 1 or data.dtype.kind == "f" or node.get("noop_with_empty_axes"):
         raise ArithmeticError
-    return np.array(symbols.product(data.tolist()), object)
+    return np.array(symbolic.product(data.tolist()), object)
 
 
 def _reduce_sum(node: Operands, data: Array, *_: Array) -> Any:
@@ -79,15 +82,17 @@ def _reduce_sum(node: Operands, data: Array, *_: Array) -> Any:
 
 
 def _equal_sizes(a: Dim, b: Dim) -> bool | None:
-    if a is None or b is None:
-        return None
-    if a == b or (isinstance(a, int) and isinstance(b, int)):
-        return a == b
-    return False if any(isinstance(size, int) and size < 0 for size in (a, b)) else None
+    return None if a is None or b is None else Size.of(a).equals(Size.of(b))
 
 
-def _on_integers(combine: Callable[[int, int], int]) -> Callable[[Dim, Dim], Dim]:
-    return lambda a, b: combine(a, b) if isinstance(a, int) and isinstance(b, int) else a if b == 0 else None
+def _truncated_quotient(a: Size, b: Size) -> Size | None:
+    """ONNX's Div rounds toward zero, which is down only where no sign is negative."""
+    return a // b if min(a.least, b.least) >= 0 else a.over(b)
+
+
+def _on_sizes(formula: Callable[[Size, Size], Size | None]) -> Callable[..., Any]:
+    pairwise = np.frompyfunc(functools.partial(symbolic.computed, formula), 2, 1)
+    return lambda node, *arrays: functools.reduce(pairwise, arrays)
 
 
 def _each(function: Callable[..., Any], arity: int) -> Callable[..., Any]:
@@ -135,12 +140,15 @@ _KNOWN: dict[str, Callable[..., Any]] = _MOVES | {
     "Sub": _plain(np.subtract),
 }
 _PARTLY_KNOWN: dict[str, Callable[..., Any]] = _MOVES | {
-    "Add": _each(_on_integers(int.__add__), 2),
+    "Add": _on_sizes(operator.add),
     "Cast": lambda node, data: data if node.get("to") != dtypes.BOOL and _fits_int32(data) else None,
-    "Div": _each(symbols.quotient, 2),
+    "Div": _on_sizes(_truncated_quotient),
     "Equal": _each(_equal_sizes, 2),
-    "Mul": _each(lambda a, b: symbols.product((a, b)), 2),
-    "Sub": _each(_on_integers(int.__sub__), 2),
+    "Max": _on_sizes(Size.larger),
+    "Min": _on_sizes(Size.smaller),
+    "Mul": _on_sizes(operator.mul),
+    "Neg": _each(functools.partial(symbolic.computed, operator.mul, -1), 1),
+    "Sub": _on_sizes(operator.sub),
     "Where": _each(lambda condition, a, b: None if condition is None else a if condition else b, 3),
 }
 
@@ -150,7 +158,16 @@ def _fits_int32(data: Array) -> bool:
 
 
 def elements(fact: Fact) -> Array | None:
-    """What is known of a small integer tensor, element by element."""
+    """What is known of a small integer tensor, element by element. A symbol among them is never negative."""
+    known = formulas(fact)
+    if known is None or fact.symbols is None:
+        return known
+    safe = [None if symbolic.is_symbolic(each) and symbolic.may_be_negative(each) else each for each in known.flat]
+    return np.array(safe, object).reshape(known.shape)
+
+
+def formulas(fact: Fact) -> Array | None:
+    """As `elements`, with the formulas that may be negative too."""
     shape = fact.static_shape
     if shape is None or fact.dtype not in _SIZE_TYPES or math.prod(shape) > _SYMBOLIC_ELEMENTS:
         return None
@@ -188,7 +205,7 @@ def _evaluate(node: Operands, result: Fact, limit: int) -> Any:
         shape = node.input(0).shape
         if shape is None:
             return None
-        return np.array(symbols.product(shape) if op == "Size" else shape[node.get("start") : node.get("end")], object)
+        return np.array(symbolic.product(shape) if op == "Size" else shape[node.get("start") : node.get("end")], object)
     inputs = [node.input(index) for index, name in enumerate(node.node.inputs) if name]
     tensors = [f.tensor for f in inputs if f.tensor and f.tensor.size <= limit and f.dtype in dtypes.PLAIN]
     if len(tensors) == len(inputs):
@@ -197,5 +214,5 @@ def _evaluate(node: Operands, result: Fact, limit: int) -> Any:
         return None
     if op == "Slice" and any(fact.tensor is None for fact in inputs[1:]):
         return None
-    arrays = [array for array in map(elements, inputs) if array is not None]
+    arrays = [array for array in map(formulas, inputs) if array is not None]
     return _PARTLY_KNOWN[op](node, *arrays) if len(arrays) == len(inputs) else None

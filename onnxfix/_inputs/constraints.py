@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxfix._graph import op_classes
-from onnxfix._graph.facts import Dim, Fact
+from onnxfix._graph import op_classes, symbolic
+from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.symbolic import Dim
 
 # An input's name and one of its axes.
 Place = tuple[str, int]
@@ -38,7 +39,9 @@ class SizeConstraints:
         self._leaders: dict[Dim, Dim] = {}
         self._ranks: dict[str, int] = {}
         dynamic = [port.name for port in model.graph.inputs if port.fact.static_shape is None]
-        self._symbols = {size for name in dynamic for size in self._facts[name].shape or () if isinstance(size, str)}
+        self._symbols = {
+            size for name in dynamic for size in self._facts[name].shape or () if symbolic.is_symbolic(size)
+        }
         for node in model.graph.all_nodes() if dynamic else ():
             self._note(Operands(node, self._facts))
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from onnxfix._graph import dtypes
-from onnxfix._graph.facts import Shape
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import RESHAPES
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.symbolic import Shape
 
 # They hand an input on with its role: most of its elements stay, and keep their values.
 _CARRIERS = RESHAPES | {"Cast", "Expand", "Slice", "Transpose"}

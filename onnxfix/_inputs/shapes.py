@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
-import math
 import random
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxfix._graph.facts import Dim
+from onnxfix._graph import symbolic
 from onnxfix._graph.ir import Port
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.symbolic import Dim
 from onnxfix._inputs.constraints import SizeConstraints
 
 Shapes = dict[str, tuple[int, ...]]
@@ -229,14 +230,12 @@ def _is_image(shape: Sequence[Dim]) -> bool:
 
 
 def _is_formula(size: Dim) -> bool:
-    return isinstance(size, str) and bool(re.search(r"[+*]", size))
+    return isinstance(size, str) and isinstance(symbolic.computed(Size.of, Size.parse(size)), Size)
 
 
 def _value_of_formula(size: Dim, known: Mapping[Dim, int]) -> int | None:
-    """The value of a size such as "2*h + 1", once its names have sizes."""
-    if not _is_formula(size):
+    """The value of a declared size such as "2*h + 1", once its names have sizes."""
+    if not (isinstance(size, str) and _is_formula(size)):
         return None
-    terms = [[factor.strip() for factor in term.split("*")] for term in str(size).split("+")]
-    if not all(factor.isdecimal() or factor in known for term in terms for factor in term):
-        return None
-    return sum(math.prod(int(factor) if factor.isdecimal() else known[factor] for factor in term) for term in terms)
+    value = symbolic.computed(lambda formula: formula.substituted(known.get), Size.parse(size))
+    return value if isinstance(value, int) and value >= 0 else None

@@ -11,9 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfix._evaluate.verdict import Verdict
+from onnxfix._graph import symbolic
 from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
+from onnxfix._graph.symbolic import Dim
 from onnxfix._pipeline.edit_contract import Edit
 from onnxfix._pipeline.interface import Interface, SampleMap
 from onnxfix._pipeline.options import Options
@@ -67,12 +69,12 @@ class Context:
         """For a pass that avoids failures: whether this pass or rule failed at the node with this first output."""
         return name in self.undone.get(tensor, ())
 
-    def bounds(self, model: Model) -> dict[str, tuple[int, int]]:
+    def bounds(self, model: Model) -> dict[Dim, tuple[int, int]]:
         """The smallest and the largest value of each dynamic input size that has them, by its symbol in the facts."""
-        found: dict[str, tuple[int, int]] = {}
+        found: dict[Dim, tuple[int, int]] = {}
         for name, ends in self.ranges.items():
             for size, low, high in zip(facts_of(model)[self.samples.name(name)].shape or (), *ends, strict=False):
-                if isinstance(size, str):
+                if symbolic.is_symbolic(size):
                     known_low, known_high = found.get(size, (low, high))
                     found[size] = (min(low, known_low), max(high, known_high))
         return found

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from string import Template
 
 from onnxfix._graph.ir import Model, Port
+from onnxfix._graph.symbolic import declared_size
 from onnxfix._targets.objections import QUANTIZERS
 from onnxfix._targets.shape_tensors import size_inputs
 from onnxfix._targets.target import Language, Target, Usage
@@ -104,7 +105,7 @@ def _profile(varying: list[Port], ranges: Ranges, end: str) -> str:
         elif port.name in ranges:
             sizes = [str(size) for size in ranges[port.name][0 if end == "min" else 1]]
         else:
-            sizes = [_size_to_choose(size, axis, end) for axis, size in enumerate(port.fact.shape or ())]
+            sizes = [_size_to_choose(declared_size(size), axis, end) for axis, size in enumerate(port.fact.shape or ())]
         specs.append(f"{name}:{'x'.join(sizes)}")
     return ",".join(specs)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,15 +10,16 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
-from onnxfix._graph import dtypes, schemas, symbols
+from onnxfix._graph import dtypes, schemas, symbolic
 from onnxfix._graph.caveats import Burden, Condition, Cost
 from onnxfix._graph.edits import Namer, instantiate, without_trailing
-from onnxfix._graph.facts import Dim, Fact, shapes_clash
+from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.patterns import Match, Pattern
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite.declining import Declined, require
 from onnxfix._rewrite.value import Value
@@ -50,10 +50,10 @@ class Workspace:
     # The producers of the tensors that the builders have made.
     emitted: dict[str, Node] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
-    bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    bounds: Mapping[Dim, tuple[int, int]] = field(default_factory=dict)
 
     @staticmethod
-    def of(model: Model, bounds: Mapping[str, tuple[int, int]] | None = None) -> Workspace:
+    def of(model: Model, bounds: Mapping[Dim, tuple[int, int]] | None = None) -> Workspace:
         return Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph), model.graph.index, bounds=bounds or {})
 
     def producer(self, name: str) -> Node | None:
@@ -123,13 +123,7 @@ class Builder:
 
         A rewrite that is wrong past the bound of a dynamic size must state Condition.WITHIN_RANGE.
         """
-        if size is None:
-            return None
-        number, names = symbols.factors(size)
-        bounds = self._space.bounds
-        if not names.keys() <= bounds.keys():
-            return None
-        return number * math.prod(bounds[name][1] for name in names.elements())
+        return symbolic.upper_bound(size, self._space.bounds)
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)

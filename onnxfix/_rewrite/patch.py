@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from onnxfix._graph.caveats import Condition, Cost
 from onnxfix._graph.edits import Namer, rename_node
 from onnxfix._graph.ir import Node
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 from onnxfix._rewrite.builder import Builder, Outputs
 from onnxfix._rewrite.registry import Rule
@@ -30,7 +31,7 @@ class Goal:
     # By first output: the rules that failed their check there, and how.
     undone: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # By symbol: the smallest and the largest value that the user will give a dynamic size.
-    bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    bounds: Mapping[Dim, tuple[int, int]] = field(default_factory=dict)
     # To try a rule by itself: it starts the rewrite of each of its subjects, which is blocked if it declines.
     forced: Rule | None = None
 

@@ -10,6 +10,7 @@ from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.edits import Namer, prune_orphans, rename
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.patterns import Match
+from onnxfix._graph.symbolic import Dim
 from onnxfix._rewrite.binding import call
 from onnxfix._rewrite.builder import Builder, Outputs, Workspace
 from onnxfix._rewrite.declining import Declined
@@ -63,7 +64,7 @@ class Rewritten:
 class Rewriter:
     """Collects the replacements of a model's nodes. The model itself is never changed."""
 
-    def __init__(self, model: Model, bounds: Mapping[str, tuple[int, int]] | None = None) -> None:
+    def __init__(self, model: Model, bounds: Mapping[Dim, tuple[int, int]] | None = None) -> None:
         self._model = model
         self.space = Workspace.of(model, bounds)
         self._editors: list[Editor] = []

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from onnxfix._graph.dtypes import Array
-from onnxfix._graph.facts import Fact, Shape
+from onnxfix._graph.facts import Fact
+from onnxfix._graph.symbolic import Shape
 from onnxfix._rewrite.declining import Declined
 
 if TYPE_CHECKING:

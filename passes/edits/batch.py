@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import symbols
+from onnxfix._graph import symbolic
 from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.facts import Dim
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph, Model, Port
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.edit_contract import BatchAxis, Batched, EditBlocked, EditContext, Edited
 from onnxfix._pipeline.options import Options
@@ -179,7 +179,7 @@ def _redeclared(graph: Graph, batch: Batch, name: str) -> Graph:
         shape = list(port.fact.shape or ())
         if placement is None or placement.axis >= len(shape):
             return port
-        per_sample = symbols.quotient(_extent(port, batch), batch.size)
+        per_sample = symbolic.quotient(_extent(port, batch), batch.size)
         shape[placement.axis] = None
         if isinstance(per_sample, int):
             shape[placement.axis] = name if per_sample == 1 else f"{per_sample}*{name}"

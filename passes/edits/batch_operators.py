@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbols
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.ir import Node
 from onnxfix._graph.op_classes import BROADCASTING, SIZED_BY_VALUES
 
@@ -148,7 +148,7 @@ def _resize(site: NodeContext) -> Node:
         # Whole scales say the same, and stay constant.
         scales = site.constant([new[axis] // old[axis] for axis in axes], np.float32)
         return replace(node, inputs=(*node.inputs[:2], scales))
-    per_sample = symbols.quotient(site.batch.extent(site.anchor), site.batch.size)
+    per_sample = symbolic.quotient(site.batch.extent(site.anchor), site.batch.size)
     if not isinstance(per_sample, int):
         raise Mixed("has sizes that cannot be followed")
     return node.with_input(3, site.with_entry(sizes, axes.index(site.axis), site.batch_times([per_sample])))

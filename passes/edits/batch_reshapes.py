@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph import symbols
+from onnxfix._graph import symbolic
 from onnxfix._graph.ir import Node
 
 from .batch_site import Mixed, NodeContext, Placement
@@ -20,11 +20,11 @@ def placements_after_reshape(site: NodeContext) -> list[Placement]:
     batch = site.batch
     old = batch.old[site.anchor].shape or ()
     new = batch.old[site.node.result].shape or ()
-    earlier = symbols.product((*old[: site.axis], batch.repeats(site.anchor)))
+    earlier = symbolic.product((*old[: site.axis], batch.repeats(site.anchor)))
     found = []
     for axis, size in enumerate(new):
-        repeats = symbols.quotient(earlier, symbols.product(new[:axis]))
-        run = symbols.quotient(size, symbols.product((repeats, batch.size)))
+        repeats = symbolic.quotient(earlier, symbolic.product(new[:axis]))
+        run = symbolic.quotient(size, symbolic.product((repeats, batch.size)))
         if run is not None:
             found.append((Placement(axis, run), repeats))
     written = site.operands.get("shape") or ()
@@ -47,7 +47,7 @@ def reshaped(site: NodeContext, axis: int) -> Node:
     if all(isinstance(size, int) and size > 0 for size in others):
         sizes = site.constant([-1 if at == axis else size for at, size in enumerate(shape)])
         return replace(node, op="Reshape", inputs=(site.anchor, sizes), attrs={})
-    per_sample = symbols.quotient(shape[axis], batch.size)
+    per_sample = symbolic.quotient(shape[axis], batch.size)
     if node.op != "Reshape" or not isinstance(per_sample, int):
         raise Mixed("merges the batch with a size that is not known")
     return node.with_input(1, site.with_entry(node.inputs[1], axis, site.batch_times([per_sample])))

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import symbols
+from onnxfix._graph import symbolic
 from onnxfix._graph.edits import Namer
-from onnxfix._graph.facts import Dim, Shape
 from onnxfix._graph.inference import Facts
 from onnxfix._graph.ir import Node
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.symbolic import Dim, Shape
 from onnxfix._graph.tensor import Tensor
 
 # The batch at which the new model's shapes are inferred. A prime, so that no other size is mistaken for it.
@@ -54,7 +54,7 @@ class Batch:
 
     def grown(self, size: Dim) -> Dim:
         """An old size that holds the samples, at the trial batch."""
-        return symbols.product((symbols.quotient(size, self.size), TRIAL_BATCH))
+        return symbolic.product((symbolic.quotient(size, self.size), TRIAL_BATCH))
 
     def grown_shape(self, name: str, axis: int) -> Shape | None:
         shape = self.old[name].shape
@@ -69,14 +69,14 @@ class Batch:
         return shape[axis] if axis < len(shape) else None
 
     def run(self, name: str) -> Dim:
-        return self.placements[name].run or symbols.quotient(self.extent(name), self.size)
+        return self.placements[name].run or symbolic.quotient(self.extent(name), self.size)
 
     def repeats(self, name: str) -> Dim:
         """How many times the whole batch lies along its axis."""
         extent = self.extent(name)
         if extent is None or self.placements[name].run is None:
             return 1
-        found = symbols.quotient(extent, symbols.product((self.size, self.run(name))))
+        found = symbolic.quotient(extent, symbolic.product((self.size, self.run(name))))
         return found or 1
 
 
@@ -129,7 +129,7 @@ class NodeContext:
     def batch_times(self, factors: Sequence[int]) -> str:
         """A vector of multiples of the batch size. It is read off an operand if it can be, which suits a later cut."""
         source = self.anchor
-        per_sample = symbols.quotient(self.batch.extent(source), self.batch.size)
+        per_sample = symbolic.quotient(self.batch.extent(source), self.batch.size)
         if not isinstance(per_sample, int):
             source = self.batch.first_input
             per_sample = 1

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnxfix._graph import symbols
+from onnxfix._graph import symbolic
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import Facts
 from onnxfix._graph.ir import Graph, Node
@@ -174,7 +174,7 @@ class Walk:
         runs = [batch.placements[each].run for each in site.batched]
         run = site.result_run or next(filter(None, runs), None)
         extent = (batch.old[name].shape or (None,) * (axis + 1))[axis]
-        if isinstance(extent, int) and isinstance(run, int) and not symbols.quotient(extent, run * batch.size):
+        if isinstance(extent, int) and isinstance(run, int) and not symbolic.quotient(extent, run * batch.size):
             raise Mixed("cuts through the samples")
         return Placement(axis, run, self._choices_behind(site.node))
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxfix._graph.edits import map_graphs
-from onnxfix._graph.facts import Dim, Fact, Shape, shapes_clash
+from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.symbolic import Dim, Shape
 from onnxfix._pipeline.edit_contract import EditContext, Edited, Narrower
 from onnxfix._pipeline.options import DYNAMIC
 from onnxfix._support.errors import InputError, unknown_name

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from onnxfix._graph import schemas
 from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.facts import Dim, Fact, declared_size, shapes_clash
+from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Port
+from onnxfix._graph.symbolic import Dim, declared_size
 from onnxfix._support.errors import InputError
 
 from .wording import some

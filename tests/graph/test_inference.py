@@ -1,6 +1,5 @@
 """Inference of types, shapes and small values, and the arithmetic of symbols. Folding trusts all of it."""
 
-import math
 import re
 
 import numpy as np
@@ -9,10 +8,10 @@ import pytest
 from helpers import normal, parse, run
 
 from onnxfix._files.load import load
-from onnxfix._graph import symbols
-from onnxfix._graph.facts import declared_size
+from onnxfix._graph import symbolic
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.shapes import zero_hazards
+from onnxfix._graph.sizes import Size
 from onnxfix._graph.values import elements
 
 
@@ -27,7 +26,7 @@ def test_a_reshape_is_followed_through_its_computed_shape():
         rest=[-1, 4],
     )
     assert found["r"].shape == found["y"].shape == ("n", "t", 3, 4)
-    assert found["f"].shape == (symbols.product(["n", "t"]), 12)
+    assert found["f"].shape == (symbolic.product(["n", "t"]), 12)
     assert str(found["f"]) == "float32[?,12]"
 
 
@@ -53,36 +52,17 @@ def test_an_invalid_node_is_named_and_hides_no_other():
 
 
 def test_a_zero_is_a_hazard_only_where_the_inputs_axis_need_not_be_empty():
-    both = symbols.product(["n", "t", 2])
-    assert zero_hazards(("n", "t", 8), ("n", symbols.product(["t", 2]), 4)) == []
+    both = symbolic.product(["n", "t", 2])
+    assert zero_hazards(("n", "t", 8), ("n", symbolic.product(["t", 2]), 4)) == []
     assert zero_hazards(("n", "t", 8), (both, 4)) == [0]
     assert zero_hazards((both, 4), ("n", "t", 8)) == [1]
     assert zero_hazards((6, 4), ("n", None)) == []
 
 
 def value_of(size, known):
-    """None where a factor has no value yet."""
-    number, names = symbols.factors(size)
-    return number * math.prod(known[name] for name in names.elements()) if names.keys() <= known.keys() else None
-
-
-def test_symbols_agree_with_numbers():
-    rng = np.random.default_rng(0)
-    choices = ["a", "b", "c", 1, 2, 3, 0]
-    for _ in range(300):
-        first, second = ([choices[i] for i in rng.integers(7, size=rng.integers(4))] for _ in range(2))
-        known = dict(zip("abc", rng.integers(4, size=3).tolist(), strict=True))
-        above, below = symbols.product(first), symbols.product(second)
-        assert value_of(above, known) == math.prod(known.get(factor, factor) for factor in first)
-        assert symbols.product(first + second) == symbols.product([below, above])
-        if 0 not in first + second:
-            assert symbols.quotient(symbols.product(first + second), below) == above
-        if (ratio := symbols.quotient(above, below)) is not None:
-            assert value_of(ratio, known) * value_of(below, known) == value_of(above, known)
-        if symbols.vanishes_with(above, below) and value_of(above, known) == 0:
-            assert value_of(below, known) == 0
-    assert symbols.product(["a", -1]) is None
-    assert declared_size(symbols.product(["a", 2])) is None
+    """None while it has an unknown without a value."""
+    value = Size.of(size).substituted(lambda atom: known.get(Size.of(atom)))
+    return value.offset if value.is_fixed else None
 
 
 # Each reads the tensor X and writes Y, of the same rank. S is the shape of any earlier tensor, and A an axis.
@@ -90,6 +70,14 @@ PHRASES = [
     "Y = Transpose<perm=[2,0,1]>(X)",
     "Y = Concat<axis=A>(X, X)",
     "Y = Slice(X, one, end, axisA)",
+    "Yn = Gather(S, axisA) Ym = Sub(Yn, one) Yp = Max(Ym, one) Ys = Slice(X, Yp, end, axisA) Y = Concat<axis=A>(Ys, X)",
+    "Ys = Slice(X, minus, end, axisA) Yt = Slice(X, zero, minus, axisA) Y = Concat<axis=A>(Yt, Ys)",
+    "Yn = Gather(S, axisA) Ym = Sub(one, Yn) Yt = Slice(X, Ym, end, axisA) Y = Concat<axis=A>(X, Yt)",
+    "Ys = Shape(X) Ya = Add(Ys, S) Yd = Div(Ya, halves) Ym = Min(Yd, Ys) Y = ConstantOfShape(Ym)",
+    "Ys = Shape(X) Yb = Sub(Ys, S) Yd = Div(Yb, halves) Yn = Neg(Yd) Ym = Max(Yn, repeats) Y = ConstantOfShape(Ym)",
+    "Ys = Shape(X) Yd = Div(S, Ys) Ya = Add(Yd, halves) Y = ConstantOfShape(Ya)",
+    "Yp = Concat<axis=0>(S, halves) Y = Pad(X, Yp)",
+    "Yn = Gather(S, from) Ym = Gather(S, by) Ya = Add(Yn, Ym) Yr = Range(Ym, Ya, by) Yc = Cast<to=1>(Yr) Y = Reshape(Yc, column)",
     "Y = Slice(X, zero, end, axisA)",
     "Y = Slice(X, minus, start, axisA, minus)",
     "Yn = Gather(S, axisA) Y = Slice(X, zero, Yn, axisA)",
@@ -131,7 +119,7 @@ def random_model(rng):
     return model
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(12))
 def test_what_is_inferred_holds_in_onnxruntime(seed):
     """Each static size and known element is the real one, and each symbol stands for one number."""
     rng = np.random.default_rng(seed)
@@ -141,7 +129,8 @@ def test_what_is_inferred_holds_in_onnxruntime(seed):
         found = facts_of(load(model))
         assert not found.errors
         # The inputs break the promise of their names, as real ones do.
-        feed = normal(2, 4, 5), normal(3, 2, 7)
+        n, m, h, w, v = rng.integers(1, 6, 5)
+        feed = normal(n, 4, w), normal(m, h, v)
         names = ["p", "q", *(port.name for port in model.graph.output)]
         known = {}
         for name, array in zip(names, [*feed, *run(model, *feed)], strict=True):
@@ -154,6 +143,16 @@ def test_what_is_inferred_holds_in_onnxruntime(seed):
                 if claim is not None and (claimed := value_of(claim, known)) is not None:
                     assert claimed == real, (name, onnx.printer.to_text(model))
                     claims += 1
-                elif isinstance(claim, str):
-                    known[claim] = real
+                elif claim is not None and [Size.of(claim)] == list(map(Size.of, Size.of(claim).atoms)):
+                    known[Size.of(claim)] = real
     assert claims > 500
+
+
+def test_a_cache_and_its_new_rows_have_one_size_wherever_they_are_joined():
+    text = """g (float[b,past,8] k, float[b,new,8] x) => (float[?,?,?] y) {
+        first = Concat<axis = 1>(k, x)  second = Concat<axis = 1>(x, k)
+        ks = Shape(k)  xs = Shape(x)  sums = Add(ks, xs)  total = Gather(sums, one)  positions = Range(zero, total, one)
+        heads = Reshape(first, split)  y = Add(first, second) }"""
+    found = facts_of(load(parse(text, zero=0, one=1, split=[0, -1, 2, 4])))
+    lengths = {found[name].shape[1] for name in ("first", "second", "heads", "y")} | {found["positions"].shape[0]}
+    assert lengths == {Size.of("past") + Size.of("new")}

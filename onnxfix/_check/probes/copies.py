@@ -15,9 +15,10 @@ from onnxfix._check.trial import Trial
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
-from onnxfix._graph.facts import Dim, Fact
+from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph
+from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.capture import runnable
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxfix._graph.facts import Dim
+from onnxfix._graph.symbolic import Dim
 
 # A size as the samples had it, one number for each. Axes that agree in this are varied together.
 Observed = tuple[int, ...]

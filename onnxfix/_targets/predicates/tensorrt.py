@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import read_names
-from onnxfix._graph.facts import INVENTED, Dim, shapes_clash
+from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shape_tensors import deciding_shapes, size_operands
+from onnxfix._graph.symbolic import Dim
 from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.subject import Subject
 
@@ -89,7 +90,7 @@ def _may_differ(first: Dim, second: Dim) -> bool:
         first, second = second, first
     if not isinstance(first, int) or isinstance(second, int):
         return False
-    return first == 0 or (second is not None and INVENTED not in second)
+    return first == 0 or isinstance(second, str)
 
 
 @predicate()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.facts import Shape
 from onnxfix._graph.op_classes import BROADCASTING, REDUCTIONS, UNARY, operators
+from onnxfix._graph.symbolic import Dim, Shape
 from onnxfix._rewrite import F32, Builder, Case, Declined, Outputs, Stage, Value, applies, lower, weights
 
 from ...idioms import as_result, expanded, in_shape, static_shape
@@ -113,7 +113,7 @@ def _grouping(treatments: Sequence[Hashable], rank: int) -> _Grouping:
     return _Grouping([[] for _ in range(rank - len(groups))] + groups)
 
 
-def reshaped(g: Builder, x: Value, shape: Sequence[int | str | None]) -> Value:
+def reshaped(g: Builder, x: Value, shape: Sequence[Dim]) -> Value:
     """One size may be unknown. With more, or with a size of 0, Reshape would need arithmetic on shapes."""
     sizes = [size if isinstance(size, int) else -1 for size in shape]
     if sizes.count(-1) > 1 or 0 in sizes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbols
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.dtypes import FLOAT, INT64, Array
 from onnxfix._rewrite import (
     F16,
@@ -48,7 +48,7 @@ def exact_scales(g: Builder, x: Value) -> Value:
             require(old, "its input is empty")
             scales.append(np.float32(new) / np.float32(old))
             require(int(scales[-1] * np.float32(old)) == new, f"no float32 scale turns {old} into {new}")
-        elif isinstance(ratio := symbols.quotient(new, old), int):
+        elif isinstance(ratio := symbolic.quotient(new, old), int):
             scales.append(np.float32(ratio))
         else:
             raise Declined("the ratio of its sizes is not static")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfix._graph import dtypes, symbols
-from onnxfix._graph.facts import Dim
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.shapes import listed, zero_hazards
+from onnxfix._graph.symbolic import Dim
 from onnxfix._rewrite import F32, Builder, Case, Condition, Declined, Outputs, Value, applies, lower, require
 from onnxfix._rewrite.cases import GraphCase
 
@@ -100,7 +100,7 @@ def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
         if isinstance(size, int):
             sizes.append(size)
             continue
-        axis = next((a for a in range(first_free, len(old)) if symbols.vanishes_with(size, old[a])), None)
+        axis = next((a for a in range(first_free, len(old)) if symbolic.vanishes_with(size, old[a])), None)
         if axis is None:
             raise Declined
         while len(sizes) < axis:

@@ -6,10 +6,10 @@ import math
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.op_classes import BROADCASTING, UNARY
+from onnxfix._graph.sizes import Size
 from onnxfix._rewrite import Burden, Condition, Value, require
 
 from ...idioms import extreme, scalar
-from .counts import Count
 from .flow import Flow, Results, handles
 from .padded import Padded, counted, first_rows, in_common_rows, kept_so_far, masked, require_whole
 
@@ -141,7 +141,7 @@ def top_k(flow: Flow) -> Results:
     values, indices = g.multi("TopK", 2, filled_up, [most], axis=axis, largest=largest)
     if not x.rows.in_front:
         indices = g.Gather(kept_so_far(g, x.rows) - 1, indices, axis=0).cast(dtypes.INT64)
-    if k.count == Count(most):
+    if k.count == Size.of(most):
         return [values, indices]
     rows = first_rows(g, k.count, k.value, g.const([most]))
     return [Padded(values, axis, rows), Padded(indices, axis, rows)]

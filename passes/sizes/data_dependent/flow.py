@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from onnxfix._graph.dtypes import INT32, Array
 from onnxfix._graph.op_classes import Operators, operators
+from onnxfix._graph.sizes import Size
 from onnxfix._rewrite import Value, require
 from onnxfix._rewrite.editor import Editor
 
 from ...idioms import dim, dims, product, reshape, take, vector
-from .counts import Count
 from .padded import Padded, Rows
 from .sizes import depends_on_data, described
 
@@ -39,7 +39,7 @@ class SizeOperand:
     """One element of an operand that gives sizes."""
 
     # None for an ordinary dynamic size.
-    count: Count | None
+    count: Size | None
     value: Value
 
     @property
@@ -47,7 +47,7 @@ class SizeOperand:
         return depends_on_data(self.count)
 
     def is_number(self, number: int) -> bool:
-        return self.count == Count(number)
+        return self.count == Size.of(number)
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Flow:
             if numbers is None:
                 return None
             numbers = numbers if isinstance(numbers, tuple) else (numbers,)
-            return [SizeOperand(Count(number), g.const([number])) for number in numbers]
+            return [SizeOperand(Size.of(number), g.const([number])) for number in numbers]
         x = g.value(tensor)
         elements = described(g, x, self.sizes)
         require(elements is not None and tensor not in self.from_counts, f"its {name} cannot be followed")
@@ -129,7 +129,7 @@ class Flow:
         if key not in self.rows:
             times = product(g, dims(g, like)[axis:])
             kept = g.Expand(g.Unsqueeze(rows.kept.cast(INT32), [1]), vector(g, self.capacity(rows), times))
-            count = Count.between(key, 0, math.inf) if dynamic else rows.count * Count(fixed)
+            count = Size.between(key, 0, math.inf) if dynamic else rows.count * Size.of(fixed)
             length = self.capacity(rows) * times
             right = rows.right * fixed if fixed else math.inf
             self.rows[key] = Rows(reshape(g, kept, length) > 0, count, rows.in_front, right, length)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxfix._graph.dtypes import INT64
+from onnxfix._graph.symbolic import Dim
 from onnxfix._rewrite import Builder, Condition, Value, require
 
 from ...idioms import concat, dim, dims, filled, number, product, reshape, scalar, take
@@ -16,7 +17,7 @@ from .selections import is_set
 _COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
-def _covers(indices: Padded, sizes: tuple[int | str | None, ...]) -> bool:
+def _covers(indices: Padded, sizes: tuple[Dim, ...]) -> bool:
     """Whether the indices list every position of a tensor that begins with these sizes, in order."""
     return indices.grid_of is not None and indices.grid_of.shape == sizes[: indices.grid_of.rank]
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._graph.dtypes import INT32, INT64
+from onnxfix._graph.sizes import Size
 from onnxfix._rewrite import Builder, Condition, Value, require
 
 from ...idioms import along, arange, clamp, concat, dim, filled, scalar, take
-from .counts import Count
 
 # Finding this many rows by comparison is cheaper to run, and more widely supported, than a scatter.
 _COMPARED_ROWS = 1024
@@ -23,7 +23,7 @@ _COMPARED_ROWS = 1024
 class Rows:
     # A vector of booleans.
     kept: Value
-    count: Count
+    count: Size
     # Whether the kept rows come before all the others.
     in_front: bool = False
     # Where a selection was cut short on purpose: how many of the first kept rows are right.
@@ -54,7 +54,7 @@ def counted(g: Builder, rows: Rows) -> Value:
     return g.ReduceSum(rows.kept.cast(INT32), [0]).cast(INT64)
 
 
-def first_rows(g: Builder, count: Count, value: Value, capacity: Value | None = None) -> Rows:
+def first_rows(g: Builder, count: Size, value: Value, capacity: Value | None = None) -> Rows:
     """The first `count` of `capacity` rows. `value` computes that count."""
     if capacity is None:
         require(math.isfinite(count.most), "a size there has no bound")
@@ -118,14 +118,14 @@ def in_common_rows(g: Builder, parts: Sequence[Padded]) -> list[Padded]:
 def joined(g: Builder, parts: Sequence[Padded]) -> Padded:
     """One after the other, along their axis."""
     kept = concat(g, [part.rows.kept.cast(INT32) for part in parts], 0) > 0
-    count = sum((part.rows.count for part in parts), Count())
+    count = sum((part.rows.count for part in parts), Size.of(0))
     rows = Rows(kept, count, right=min(part.rows.right for part in parts))
     return Padded(concat(g, [part.value for part in parts], parts[0].axis), parts[0].axis, rows)
 
 
 def all_kept(g: Builder, x: Value, axis: int) -> Padded:
     """An ordinary tensor."""
-    count = Count(x.size(axis)) if x.is_static(axis) else Count.between((x.name, axis), 0, math.inf)
+    count = Size.of(x.size(axis)) if x.is_static(axis) else Size.between((x.name, axis), 0, math.inf)
     return Padded(x, axis, Rows(filled(g, 1, INT32, dim(g, x, axis)) > 0, count, in_front=True))
 
 
@@ -135,5 +135,5 @@ def cut_short(g: Builder, x: Padded, limit: int) -> Padded:
     whole = replace(x.rows, right=math.inf)
     if x.rows.count.most <= limit:
         return Padded(x.value, x.axis, whole) if x.rows.right < math.inf else x
-    rows = first_rows(g, whole.count.smaller(Count(limit)), counted(g, whole), g.const([limit]))
+    rows = first_rows(g, whole.count.smaller(Size.of(limit)), counted(g, whole), g.const([limit]))
     return Padded(leading(g, x, limit), x.axis, rows)

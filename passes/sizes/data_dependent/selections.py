@@ -8,11 +8,11 @@ from collections.abc import Hashable
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import INT32, INT64
 from onnxfix._graph.op_classes import RESHAPES
+from onnxfix._graph.sizes import Size
 from onnxfix._rewrite import Builder, Burden, Condition, Value, require
 from onnxfix._support.limits import UNROLLED_STEPS
 
 from ...idioms import along, arange, concat, dim, dims, product, reshape, scalar, take, vector
-from .counts import Count
 from .flow import Flow, Results, handles
 from .padded import Padded, Rows, in_common_rows, kept_so_far, require_whole
 from .suppression import suppress
@@ -81,7 +81,7 @@ def _rows_under(flow: Flow, mask: Value, within: Rows | None = None) -> Rows:
             require_whole(within)
             kept = kept & within.kept
             most = within.count.most
-        flow.rows[key] = Rows(kept, Count.between(key, 0, most), length=product(g, dims(g, mask)))
+        flow.rows[key] = Rows(kept, Size.between(key, 0, most), length=product(g, dims(g, mask)))
     return flow.rows[key]
 
 
@@ -197,6 +197,6 @@ def non_max_suppression(flow: Flow) -> Results:
     table = concat(g, [g.Unsqueeze(column, [1]) for column in (batches, classes, _flat(g, taken))], 1)
     is_single = scores.shape[:2] == (1, 1)
     most = table.size(0) if table.is_static(0) and steps == bound else math.inf
-    count = Count.between(g.node.result, 0, most)
+    count = Size.between(g.node.result, 0, most)
     rows = Rows(_flat(g, found.cast(INT32)) > 0, count, in_front=is_single, right=math.inf if steps == bound else steps)
     return [Padded(table, 0, rows)]

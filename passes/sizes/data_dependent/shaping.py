@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._graph.dtypes import INT32
+from onnxfix._graph.sizes import Size
 from onnxfix._rewrite import Value, require
 
 from ...idioms import arange, dim, dims, number, product, reshape, scalar, vector
-from .counts import Count
 from .flow import Flow, Results, SizeOperand, handles
 from .padded import (
     Padded,
@@ -91,7 +91,7 @@ def cut(flow: Flow) -> Results:
     data = x.value if isinstance(x, Padded) else x
     starts = flow.size_list("starts") or []
     ends = flow.size_list("ends") or []
-    steps = flow.size_list("steps") or [SizeOperand(Count(1), g.const([1]))] * len(starts)
+    steps = flow.size_list("steps") or [SizeOperand(Size.of(1), g.const([1]))] * len(starts)
     axes = _axes(flow, data.rank) or list(range(len(starts)))
     selected = [axis for axis, end in zip(axes, ends, strict=True) if end.depends_on_data]
     selected += [x.axis] if isinstance(x, Padded) else []
@@ -142,7 +142,7 @@ def flatten(flow: Flow) -> Results:
     x = flow.only_padded()
     axis = x.value.axis(g.operands.get("axis"))
     sizes = dims(g, x.value)
-    unknown = SizeOperand(Count(-1), g.const([-1]))
+    unknown = SizeOperand(Size.of(-1), g.const([-1]))
     if x.axis < axis:
         return [_reshaped(flow, x, [unknown, SizeOperand(None, product(g, sizes[axis:]))], 0)]
     return [_reshaped(flow, x, [SizeOperand(None, product(g, sizes[:axis])), unknown], 1)]
@@ -211,7 +211,7 @@ def _expanded(flow: Flow, x: Padded | Value, sizes: list[SizeOperand]) -> Padded
         rows = x.rows
         data = x.value
         if len(sizes) >= -from_end:
-            is_own_size = sizes[from_end].count in (rows.count, Count(1))
+            is_own_size = sizes[from_end].count in (rows.count, Size.of(1))
             require(is_own_size and varying in ([], [from_end]), "it expands a selection to another length")
             values[from_end] = g.const([1])
         require(varying in ([], [from_end]), "two of its sizes depend on the data")

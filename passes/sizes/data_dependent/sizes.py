@@ -1,6 +1,6 @@
 """Follow a size that depends on the data through the arithmetic that exporters do on shapes.
 
-A small integer tensor is described by an array with an entry for each element: a Count, the Value of an ordinary
+A small integer tensor is described by an array with an entry for each element: a Size, the Value of an ordinary
 dynamic size, or None for any other number that does not depend on a selection. An ordinary size is kept apart, as a
 target that follows sizes would take one that was cut out of the same vector to depend on the data too.
 """
@@ -14,46 +14,47 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.op_classes import REARRANGE
+from onnxfix._graph.sizes import Size
+from onnxfix._graph.values import elements as known_elements
 from onnxfix._rewrite import Builder, Value
 from onnxfix._rewrite.editor import Editor
 
 from ...idioms import take
-from .counts import Count
 
 _SMALL_ELEMENTS = 64
 # They rearrange their first input, or for Concat all of them, into a result that is small too.
 _MOVERS = (REARRANGE - {"Compress", "Expand", "Tile"}) | {"Concat"}
 
 
-def _equal(first: Count, second: Count) -> Count:
+def _equal(first: Size, second: Size) -> Size:
     answer = first.equals(second)
-    return Count.between(("equal", first, second), 0, 1) if answer is None else Count(int(answer))
+    return Size.between(("equal", first, second), 0, 1) if answer is None else Size.of(int(answer))
 
 
-def _choose(condition: Count, first: Count, second: Count) -> Count:
+def _choose(condition: Size, first: Size, second: Size) -> Size:
     if condition.is_fixed:
         return first if condition.offset else second
     key = "where", condition, first, second
-    return Count.between(key, min(first.least, second.least), max(first.most, second.most))
+    return Size.between(key, min(first.least, second.least), max(first.most, second.most))
 
 
-_ARITHMETIC: dict[str, tuple[int, Callable[..., Count]]] = {
+_ARITHMETIC: dict[str, tuple[int, Callable[..., Size]]] = {
     "Add": (2, operator.add),
     "Sub": (2, operator.sub),
     "Mul": (2, operator.mul),
-    "Neg": (1, lambda count: count * Count(-1)),
-    "Min": (2, Count.smaller),
-    "Max": (2, Count.larger),
+    "Neg": (1, lambda count: count * Size.of(-1)),
+    "Min": (2, Size.smaller),
+    "Max": (2, Size.larger),
     "Equal": (2, _equal),
     "Where": (3, _choose),
 }
 
 
-def depends_on_data(element: Count | Value | None) -> bool:
-    return isinstance(element, Count) and not element.is_fixed
+def depends_on_data(element: Size | Value | None) -> bool:
+    return isinstance(element, Size) and not element.is_fixed
 
 
 def described(g: Builder, x: Value, known: Mapping[str, Array]) -> Array | None:
@@ -64,12 +65,12 @@ def described(g: Builder, x: Value, known: Mapping[str, Array]) -> Array | None:
     if shape is None or math.prod(shape) > _SMALL_ELEMENTS or x.fact.dtype not in (*dtypes.INTEGERS, dtypes.BOOL):
         return None
     elements = np.full(shape, None, object)
-    values = x.known if x.known is not None else x.fact.symbols
+    values = x.known if x.known is not None else known_elements(x.fact)
     if values is not None:
         for index, value in np.ndenumerate(values):
             if isinstance(value, int | np.integer | np.bool_):
-                elements[index] = Count(int(value))
-            elif isinstance(value, str) and x.dtype == dtypes.INT64 and x.rank < 2:
+                elements[index] = Size.of(int(value))
+            elif symbolic.is_symbolic(value) and x.dtype == dtypes.INT64 and x.rank < 2:
                 elements[index] = take(g, x, 0, index[0], index[0] + 1) if index else g.Unsqueeze(x, [0])
     return elements
 
@@ -86,16 +87,16 @@ def followed(g: Editor, known: Mapping[str, Array]) -> list[Array] | None:
     if arity != len(inputs) or any(each is None for each in inputs):
         return None
 
-    def element(*operands: Any) -> Count | Value | None:
-        if all(isinstance(operand, Count) for operand in operands):
+    def element(*operands: Any) -> Size | Value | None:
+        if all(isinstance(operand, Size) for operand in operands):
             return compute(*operands)
         # Exporters test each size of an Expand for -1.
-        if node.op == "Equal" and isinstance(operands[0], Value) and operands[1] == Count(-1):
-            return Count(0)
-        if node.op == "Where" and operands[0] in (Count(0), Count(1)):
-            chosen: Count | Value | None = operands[1] if operands[0].offset else operands[2]
+        if node.op == "Equal" and isinstance(operands[0], Value) and operands[1] == Size.of(-1):
+            return Size.of(0)
+        if node.op == "Where" and operands[0] in (Size.of(0), Size.of(1)):
+            chosen: Size | Value | None = operands[1] if operands[0].offset else operands[2]
             return chosen
-        return Count.between(object(), -math.inf, math.inf) if any(map(depends_on_data, operands)) else None
+        return Size.between(object(), -math.inf, math.inf) if any(map(depends_on_data, operands)) else None
 
     spread = np.broadcast_arrays(*(each for each in inputs if each is not None))
     result = np.empty(spread[0].shape, object)

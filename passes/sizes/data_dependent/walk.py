@@ -12,6 +12,7 @@ from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shape_tensors import size_operands
+from onnxfix._graph.sizes import Size
 from onnxfix._pipeline.contract import Context, Outcome
 from onnxfix._rewrite import Declined, Outputs, Value, require
 from onnxfix._rewrite.editor import Editor
@@ -20,7 +21,6 @@ from onnxfix._support.wording import tally
 
 from ...idioms import dims, product, scalar, vector
 from . import computing, indexing, shaping
-from .counts import Count
 from .flow import HANDLERS, Flow
 from .padded import Padded, counted, leading
 from .selections import rows_counted
@@ -117,7 +117,7 @@ class _Walk:
             origins |= {node.result}
         if not origins and (rows := rows_counted(self._flow)):
             self._flow.sizes[node.result] = np.full(self._g.result().sizes, rows.count, object)
-            selections = (name for name, x in self._flow.padded.items() if x.rows.count.unknown == rows.count.unknown)
+            selections = (name for name, x in self._flow.padded.items() if x.rows.count.atoms == rows.count.atoms)
             self._origins[node.result] = frozenset(origin for name in selections for origin in self._origins[name])
         if not origins:
             return None
@@ -161,10 +161,10 @@ class _Walk:
         g = self._g
         sizes = dims(g, x.value)
         sizes[x.axis] = counted(g, x.rows)
-        counts = [Count(size) if isinstance(size, int) else sizes[axis] for axis, size in enumerate(x.value.shape)]
+        counts = [Size.of(size) if isinstance(size, int) else sizes[axis] for axis, size in enumerate(x.value.shape)]
         counts[x.axis] = x.rows.count
         if g.node.op == "Size":
-            others = [count for count in counts if isinstance(count, Count)]
+            others = [count for count in counts if isinstance(count, Size)]
             if len(others) == len(counts):
                 self._flow.sizes[g.node.result] = np.asarray(np.prod(np.array(others, object)), object)
             else:
@@ -184,7 +184,7 @@ class _Walk:
                 flow.from_counts.update(node.outputs)
             return None
         flow.sizes.update(zip(node.outputs, results, strict=True))
-        if len(results) > 1 or not all(isinstance(count, Count) and count.is_fixed for count in results[0].ravel()):
+        if len(results) > 1 or not all(isinstance(count, Size) and count.is_fixed for count in results[0].ravel()):
             return None
         numbers = np.array([count.offset for count in results[0].ravel()]).reshape(results[0].shape)
         return [g.const(numbers, g.result().dtype)]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from onnxfix._graph import dtypes
+from onnxfix._graph import dtypes, symbolic
 from onnxfix._graph.dtypes import INT64, Array
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
@@ -89,7 +89,9 @@ class Tracer:
         size = None if fact.symbols is None else fact.symbols.flat[position]
         if isinstance(size, int):
             return replace(constant(size, fact.dtype), tensor=name, position=position)
-        return Term(ELEMENT, fact.dtype, tensor=name, position=position, never_negative=size is not None)
+        return Term(
+            ELEMENT, fact.dtype, tensor=name, position=position, never_negative=not symbolic.may_be_negative(size)
+        )
 
     def _moved(self, node: Node) -> list[Array]:
         """Run the node on the numbers of its elements, to see where each ends up. Number 0 is a filled-in zero."""

@@ -5,9 +5,6 @@ import numpy as np
 import pytest
 import tensorrt_rtx  # noqa: F401 (imported once, before the forks)
 from helpers import assert_same, entry, normal, ops, parse
-from hypothesis import given
-from hypothesis import strategies as st
-from onnxfix.passes.sizes.data_dependent.counts import Count  # noqa: TID251
 
 from onnxfix import UnsupportedError, apply_passes
 
@@ -184,22 +181,3 @@ def test_suppression_among_boxes_that_were_filtered_and_sorted_afterwards():
     for seed in range(5):
         boxes, scores = detections(1, 1, 9, seed)
         assert_same(model, result, boxes[0], scores[0, 0] - seed / 10)
-
-
-NUMBERS = st.integers(-4, 4)
-
-
-@given(st.integers(0, 5), st.lists(st.tuples(st.sampled_from("+-*<>"), NUMBERS, NUMBERS), max_size=4))
-def test_a_count_stays_within_its_bounds(actual, steps):
-    unknown = Count.between("n", 0, 5)
-    count, value = unknown, actual
-    for sign, offset, factor in steps:
-        other, number = Count(offset) + unknown * Count(factor), offset + factor * actual
-        count, value = {
-            "+": (count + other, value + number),
-            "-": (count - other, value - number),
-            "*": (count * other, value * number),
-            "<": (count.smaller(other), min(value, number)),
-            ">": (count.larger(other), max(value, number)),
-        }[sign]
-        assert count.least <= value <= count.most
