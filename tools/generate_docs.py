@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 
 from onnxfix._cli import listings
-from onnxfix._cli.flags import FLAGS
+from onnxfix._pipeline.options import FLAGS
 from onnxfix._rewrite.registry import rules
 from onnxfix._targets.families import Family, all_families
 from onnxfix._targets.predicates.registry import predicates
@@ -95,11 +95,11 @@ def _restrictions(family: Family) -> str:
 
 def options_page() -> list[str]:
     parts = ["# Options", "Each is a flag, a keyword of `apply_passes` (with `_` for `-`), and a key of the settings."]
-    for group, flags in itertools.groupby(FLAGS, lambda flag: flag.group):
+    for group, flags in itertools.groupby(FLAGS.values(), lambda flag: flag.group):
         rows = []
         for flag in flags:
-            usage = f"--{flag.name} {flag.value}".rstrip()
-            rows.append([f"`{usage}`", f"{flag.help}; may be repeated" if flag.repeats else flag.help])
+            usage = f"--{flag.name} {flag.kind.placeholder}".rstrip()
+            rows.append([f"`{usage}`", f"{flag.help}; may be repeated" if flag.kind.repeats else flag.help])
         parts.append(f"## {group.capitalize()}\n\n" + _table(["Option", "Meaning"], rows))
     return parts
 

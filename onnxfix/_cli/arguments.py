@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import onnxfix
 from onnxfix._cli.commands import COMMANDS, REPAIR, Command
-from onnxfix._cli.flags import Flag
+from onnxfix._pipeline.options import Flag
 from onnxfix._support.errors import InputError
 
 _EXITS = """\
@@ -59,6 +59,10 @@ def _parser(command: Command, **texts: Any) -> _Parser:
 
 
 def _settings(flag: Flag) -> dict[str, Any]:
-    if not flag.value:
+    if not flag.kind.placeholder:
         return {"action": "store_true"}
-    return {"metavar": flag.value, "type": flag.kind, "action": "append" if flag.repeats else "store"}
+    return {
+        "metavar": flag.kind.placeholder,
+        "type": flag.kind.type,
+        "action": "append" if flag.kind.repeats else "store",
+    }

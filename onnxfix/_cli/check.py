@@ -83,10 +83,10 @@ def _flags_given(command: Command, arguments: Mapping[str, Any]) -> list[str]:
     for flag in command.flags:
         if flag.key not in arguments or flag.name in ("json", "trace"):
             continue
-        if not flag.value:
+        if not flag.kind.placeholder:
             words.append(f"--{flag.name}")
             continue
-        for value in map(str, arguments[flag.key] if flag.repeats else [arguments[flag.key]]):
+        for value in map(str, arguments[flag.key] if flag.kind.repeats else [arguments[flag.key]]):
             words += [f"--{flag.name}={value}"] if value.startswith("-") else [f"--{flag.name}", value]
     if arguments.get("no_config"):
         words.append("--no-config")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxfix._cli.flags import FLAGS, Flag, all_but, only
+from onnxfix._pipeline.options import FLAGS, Flag
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,15 @@ class Command:
     reads_settings: bool = False
 
 
-_RUNTIME_FLAGS = ("runtime-python", "runtime-ssh", "runtime-command")
+def _only(*names: str) -> tuple[Flag, ...]:
+    return tuple(flag for flag in FLAGS.values() if flag.name in names)
+
+
+def _all_but(*names: str) -> tuple[Flag, ...]:
+    return tuple(flag for flag in FLAGS.values() if flag.name not in names)
+
+
+_RUNTIME_FLAGS = tuple(flag.name for flag in FLAGS.values() if flag.starts_program)
 
 # The command that needs no name.
 REPAIR = Command(
@@ -30,7 +38,7 @@ REPAIR = Command(
     "IN OUT [--target T] [--opset N] [options]",
     "repair, check, write",
     "Repair an ONNX model for the runtime that has to load it, and check every rewrite.",
-    FLAGS,
+    _all_but(),
     {"IN": {"help": "the model"}, "OUT": {"help": "where to write the result; it may be IN"}},
     reads_settings=True,
 )
@@ -40,7 +48,7 @@ COMMANDS = (
         "check IN... [--target T]",
         "list every problem, and which are repairable",
         "List every problem that models have for a target. Without a target, show which targets take them.",
-        all_but(
+        _all_but(
             *("expected", "report", "tensorboard", "rest", "allow-partial", "confirm", "no-retry", "learn"),
             *_RUNTIME_FLAGS,
         ),
@@ -52,7 +60,7 @@ COMMANDS = (
         "compare A B",
         "do two models compute the same?",
         "Run two models on the same inputs. Show how alike their outputs are, and where they part.",
-        only("rtol", "atol", "input-data", "test-shape", "time-limit", "json"),
+        _only("rtol", "atol", "input-data", "test-shape", "time-limit", "json"),
         {"A": {"help": "the original"}, "B": {"help": "the model to judge against it"}},
         reads_settings=True,
     ),
@@ -61,7 +69,7 @@ COMMANDS = (
         "explain [LOG | TEXT | -] [MODEL]",
         "from an error message to its cause and cure",
         "Find the cause of an error message, and the command that cures it.",
-        only("target", "json"),
+        _only("target", "json"),
         {
             "LOG": {
                 "nargs": "*",
@@ -76,7 +84,7 @@ COMMANDS = (
         "the smallest model that a runtime gets wrong",
         "Write the smallest part of a model that the real runtime still refuses, crashes on or miscomputes, "
         "with its inputs and right outputs beside it.",
-        only(
+        _only(
             *("target", "fix-shape", "rtol", "atol", "input-data", "test-shape", "time-limit", "trace", "json"),
             *_RUNTIME_FLAGS,
         ),
@@ -88,12 +96,12 @@ COMMANDS = (
         "measure OUT.toml [--target T] [--runtime-*]",
         "write a target file from a runtime's answers",
         "Try the forms of every operator in the real runtime, and write what it refuses as a target file.",
-        only("target", "opset", "time-limit", "trace", "json", *_RUNTIME_FLAGS),
+        _only("target", "opset", "time-limit", "trace", "json", *_RUNTIME_FLAGS),
         {
             "OUT": {"help": "the target file to write; a run that was cut short goes on where it stopped"},
             "--ops": {"metavar": "A,B", "action": "append", "help": "try only these operators"},
         },
     ),
-    Command("passes", "passes", "list the passes and rules", "List the passes and rules.", only("json")),
-    Command("targets", "targets", "list the targets", "List the targets.", only("json")),
+    Command("passes", "passes", "list the passes and rules", "List the passes and rules.", _only("json")),
+    Command("targets", "targets", "list the targets", "List the targets.", _only("json")),
 )

@@ -13,13 +13,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from onnxfix._cli.commands import Command
-from onnxfix._cli.flags import FLAGS, Flag
 from onnxfix._files.text import UNREADABLE, how_to_convert, read_text
-from onnxfix._pipeline.options import Options
+from onnxfix._pipeline.options import FLAGS, Flag, Options
 from onnxfix._support.errors import InputError, brief, unknown_name
 
-_PATHS = ("input_data", "expected", "report", "tensorboard", "learn", "rest")
-_BY_KEY = {flag.key: flag for flag in FLAGS}
 _INI_SECTION = re.compile(r"(?:tool[:.])?onnxfix\s*(?::\s*(?P<pattern>.+))?", re.IGNORECASE)
 _EVERY_MODEL = ""
 
@@ -82,7 +79,7 @@ def with_settings(
     options = Options.parse(used | given)
     if not (settings and used):
         return options, None
-    return options, f"From {settings.path}: {', '.join(_BY_KEY[key].name for key in used)}"
+    return options, f"From {settings.path}: {', '.join(FLAGS[key].name for key in used)}"
 
 
 def _read(path: Path) -> Settings | None:
@@ -130,12 +127,14 @@ def _ini_sections(text: str) -> _Sections:
 
 def _setting(written: str, value: Any, folder: Path) -> tuple[str, Any]:
     key = written.lower().removeprefix("--").replace("-", "_")
-    if key not in _BY_KEY:
-        raise unknown_name("option", written, [flag.name for flag in FLAGS])
-    if _BY_KEY[key].starts_program:
+    if key not in FLAGS:
+        raise unknown_name("option", written, [flag.name for flag in FLAGS.values()])
+    if FLAGS[key].starts_program:
         raise InputError(f"{written} starts a program, so it is taken only from the command line. Remove it here.")
-    value = _converted(_BY_KEY[key], value)
-    is_path = key in _PATHS or (key == "target" and (value.lower().endswith(".toml") or (folder / value).is_file()))
+    value = _converted(FLAGS[key], value)
+    is_path = FLAGS[key].kind.is_path or (
+        key == "target" and (value.lower().endswith(".toml") or (folder / value).is_file())
+    )
     return key, str(folder / value) if is_path else value
 
 
@@ -145,21 +144,23 @@ def _unquoted(text: str) -> str:
 
 
 def _converted(flag: Flag, value: Any) -> Any:
-    if flag.repeats and isinstance(value, str):
+    if flag.kind.repeats and isinstance(value, str):
         # The commas of a shape do not separate entries.
-        entries = re.split(r"\n" if ":" in flag.value else r"[\n,]", value)
+        entries = re.split(r"\n" if ":" in flag.kind.placeholder else r"[\n,]", value)
         return [_unquoted(entry) for entry in entries if entry.strip()]
-    if flag.repeats and (isinstance(value, list) or (isinstance(value, dict) and re.search("[:=]", flag.value))):
+    if flag.kind.repeats and (
+        isinstance(value, list) or (isinstance(value, dict) and re.search("[:=]", flag.kind.placeholder))
+    ):
         return value
-    if not flag.value:
+    if not flag.kind.placeholder:
         state = configparser.ConfigParser.BOOLEAN_STATES.get(_unquoted(str(value)).lower())
         if state is None:
             raise InputError(f"{flag.name} must be true or false, not {value!r}.")
         return state
     try:
-        if isinstance(value, str) or (flag.kind is not str and type(value) in (int, flag.kind)):
-            return flag.kind(_unquoted(str(value)))
+        if isinstance(value, str) or (flag.kind.type is not str and type(value) in (int, flag.kind.type)):
+            return flag.kind.type(_unquoted(str(value)))
     except ValueError:
         pass
-    wanted = {int: "a whole number", float: "a number"}.get(flag.kind, "text")
+    wanted = {int: "a whole number", float: "a number"}.get(flag.kind.type, "text")
     raise InputError(f"{flag.name} must be {wanted}, not {value!r}.")

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-import json as _json
+import inspect
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
 from onnxfix._commands.repair import Job
-from onnxfix._files.arrays import Arrays
 from onnxfix._files.load import Source
 from onnxfix._files.save import save
 from onnxfix._graph.ir import Model
 from onnxfix._graph.writing import write_model
-from onnxfix._pipeline.options import NameOption, Options, PathOption, RangeOption, ShapeOption, UserPass
+from onnxfix._pipeline.options import FLAGS, Options, PathOption
 from onnxfix._report.text import summary_text
 from onnxfix._support import tracing
 from onnxfix._support.errors import memory_guard
@@ -50,45 +49,7 @@ def apply_passes(
     model: Source,
     target: PathOption = None,
     opset: int | None = None,
-    *,
-    passes: Iterable[str | UserPass] | str | UserPass | None = None,
-    skip: NameOption = None,
-    simplify: bool = False,
-    rtol: float | None = None,
-    atol: float | None = None,
-    time_limit: float | None = None,
-    input_data: Arrays | None = None,
-    expected: Arrays | None = None,
-    test_shape: ShapeOption = None,
-    fix_shape: ShapeOption = None,
-    fix_size: Mapping[str, int] | NameOption = None,
-    dynamic_batch: bool = False,
-    shape_range: RangeOption = None,
-    rename: Mapping[str, str] | NameOption = None,
-    drop_output: NameOption = None,
-    keep_output: NameOption = None,
-    drop_int_outputs: bool = False,
-    keep_io: bool = False,
-    cut_at: NameOption = None,
-    start_at: NameOption = None,
-    cut_blockers: bool = False,
-    rest: PathOption = None,
-    dequantize: bool = False,
-    fp16: bool = False,
-    to_fp16: bool = False,
-    allow_op: NameOption = None,
-    allow_partial: bool = False,
-    no_verify: bool = False,
-    confirm: bool = False,
-    no_retry: bool = False,
-    runtime_python: PathOption = None,
-    runtime_ssh: str | None = None,
-    runtime_command: str | Sequence[str] | None = None,
-    learn: PathOption = None,
-    report: PathOption = None,
-    tensorboard: PathOption = None,
-    trace: bool = False,
-    json: bool = False,
+    **keywords: Any,
 ) -> Result:
     """Repair a model for a target and check the result. The model, a path or a ModelProto, is never changed.
 
@@ -98,10 +59,24 @@ def apply_passes(
     Raises UnsupportedError if blockers remain, InputError for a bad option or file, and
     VerificationError if the numeric check fails or needs inputs that cannot be made up.
     """
-    options = Options.parse({name: value for name, value in locals().items() if name != "model"})
+    options = Options.parse({"target": target, "opset": opset, **keywords})
     with tracing.shown(options.trace), memory_guard():
         job = Job(model, options)
         result = Result(job.execute(), job)
-    if json:
-        print(_json.dumps(result.report, indent=2))
+    if options.json:
+        print(json.dumps(result.report, indent=2))
     return result
+
+
+def _with_every_keyword(signature: inspect.Signature) -> inspect.Signature:
+    """So that help() and a shell's completion show the options."""
+    positional = list(signature.parameters.values())[:-1]
+    keywords = [
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None if flag.kind.placeholder else False)
+        for key, flag in FLAGS.items()
+        if key not in signature.parameters
+    ]
+    return signature.replace(parameters=[*positional, *keywords])
+
+
+apply_passes.__signature__ = _with_every_keyword(inspect.signature(apply_passes))  # type: ignore[attr-defined]

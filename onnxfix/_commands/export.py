@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix._commands.apply_passes import Result
-from onnxfix._pipeline.options import Options, PathOption, names
+from onnxfix._pipeline.option_kinds import names
+from onnxfix._pipeline.options import Options, PathOption
 from onnxfix._support.errors import InputError, memory_guard
 from onnxfix._support.installing import install_command
 

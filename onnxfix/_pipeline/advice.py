@@ -13,7 +13,8 @@ from onnxfix._graph.ir import Model, Port
 from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.blocker_cut import ends_before_blockers
 from onnxfix._pipeline.blockers import trial
-from onnxfix._pipeline.options import DYNAMIC, Options, flag_words
+from onnxfix._pipeline.option_kinds import DYNAMIC
+from onnxfix._pipeline.options import Options, flag_words
 from onnxfix._pipeline.original import Original
 from onnxfix._support import progress
 from onnxfix._support.errors import OnnxFixError

@@ -11,7 +11,8 @@ from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model, Port
 from onnxfix._inputs.specification import InputSpec
-from onnxfix._pipeline.options import Options, ShapeRange
+from onnxfix._pipeline.option_kinds import ShapeRange
+from onnxfix._pipeline.options import Options
 from onnxfix._support.errors import InputError, unknown_name
 
 

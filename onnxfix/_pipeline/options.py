@@ -1,227 +1,191 @@
-"""The options of one run, validated, whether they came from flags, a settings file or keywords."""
+"""The options, each declared once. This module imports nothing heavy, since --help needs it."""
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
 import os
-import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
+from onnxfix._pipeline import option_kinds as kinds
+from onnxfix._pipeline.option_kinds import Kind, ShapeRange
 from onnxfix._support.errors import InputError, unknown_name
 
 UserPass = Callable[[Any], object]
-ShapeOption = Mapping[str, Sequence[int]] | Iterable[str] | str | None
-NameOption = Iterable[str] | str | None
 PathOption = str | os.PathLike[str] | None
-RangeOption = Mapping[str, tuple[Sequence[int], Sequence[int]]] | Iterable[str] | str | None
-# In --fix-shape, a size that stays dynamic.
-DYNAMIC = -1
 
 
-class ShapeRange(NamedTuple):
-    smallest: tuple[int, ...]
-    largest: tuple[int, ...]
+_GOAL = "what to repair for"
+_INTERFACE = "inputs and outputs"
+_CUTS = "cuts"
+_PRECISION = "precision"
+_CHECK = "the numeric check"
+_RUNTIME = "the real runtime"
+_OUTPUT = "reports"
 
 
-def names(value: Any) -> tuple[Any, ...]:
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+@dataclass(frozen=True)
+class Flag:
+    """The declaration of an option. It is a flag, a keyword of `apply_passes` and a setting."""
+
+    group: str
+    kind: Kind
+    help: str
+    # Whether --keep-io forbids it.
+    changes_interface: bool = False
+    # A file that came with a repository must not start programs, so these are never settings.
+    starts_program: bool = False
+    # A switch that it turns on.
+    implies: str = ""
+    # The name of its field.
+    key: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.key.replace("_", "-")
 
 
-def _pass_names(flag: str, value: Any) -> tuple[Any, ...]:
-    split = (
-        item.lower().replace("_", "-").replace(",", " ").split() if isinstance(item, str) else [item]
-        for item in names(value)
-    )
-    return tuple(item for group in split for item in group)
-
-
-def _entries(value: Any) -> Iterable[Any]:
-    """Texts such as "NAME:1,3" or, from a mapping, pairs."""
-    return value.items() if isinstance(value, Mapping) else names(value)
-
-
-def _sizes(written: Any, lowest: int = 0) -> tuple[int, ...]:
-    if isinstance(written, str):
-        written = map(int, written.lower().strip("[]() ").replace("x", " ").replace(",", " ").split())
-    sizes = tuple(map(operator.index, written))
-    if not all(lowest <= size < 1 << 62 for size in sizes):
-        raise ValueError
-    return sizes
-
-
-def _shapes(flag: str, value: Any, lowest: int = 0) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for entry in _entries(value):
-        try:
-            name, sizes = entry.rsplit(":", 1) if isinstance(entry, str) else entry
-            shapes[name] = _sizes(sizes, lowest)
-        except (TypeError, ValueError):
-            raise InputError(f"{flag} takes a name and sizes, as in image:1,3,64,64, not {entry!r}.") from None
-    return shapes
-
-
-def _shape_ranges(flag: str, value: Any) -> dict[str, ShapeRange]:
-    ranges = {}
-    for entry in _entries(value):
-        try:
-            if isinstance(entry, str):
-                name, smallest, largest = entry.rsplit(":", 2)
-            else:
-                name, ends = entry
-                smallest, largest = ends.split(":") if isinstance(ends, str) else ends
-            found = ShapeRange(_sizes(smallest), _sizes(largest))
-        except (TypeError, ValueError):
-            raise InputError(
-                f"{flag} takes a name, the smallest sizes and the largest, as in image:1,3,64,64:4,3,640,640, "
-                f"not {entry!r}."
-            ) from None
-        if len(found.smallest) != len(found.largest):
-            raise InputError(f"The two shapes of {name!r} in {flag} differ in length.")
-        if any(low > high for low, high in zip(*found, strict=True)):
-            raise InputError(f"{flag} takes the smallest sizes first, and those of {name!r} are the larger.")
-        ranges[name] = found
-    return ranges
-
-
-def _named_sizes(flag: str, value: Any) -> dict[str, int]:
-    sizes = {}
-    for entry in _entries(value):
-        try:
-            name, size = entry.rsplit("=", 1) if isinstance(entry, str) else entry
-            (sizes[name],) = _sizes(size if isinstance(size, str) else [size])
-        except (TypeError, ValueError):
-            raise InputError(f"{flag} takes the name of a size and a number, as in batch=1, not {entry!r}.") from None
-    return sizes
-
-
-def _renames(flag: str, value: Any) -> dict[str, str]:
-    renames = {}
-    for entry in _entries(value):
-        pair = entry.rsplit("=", 1) if isinstance(entry, str) else entry
-        if not isinstance(pair, list | tuple) or len(pair) != 2 or not all(isinstance(n, str) and n for n in pair):
-            raise InputError(f"{flag} takes OLD=NEW, not {entry!r}.")
-        renames[pair[0]] = pair[1]
-    return renames
-
-
-def _tensor_names(flag: str, value: Any) -> tuple[str, ...]:
-    found = names(value)
-    if not all(isinstance(name, str) for name in found):
-        raise InputError(f"{flag} takes names, not {value!r}.")
-    return tuple(dict.fromkeys(found))
-
-
-def _amount(flag: str, value: Any) -> float:
-    if isinstance(value, bool | str) or not hasattr(value, "__float__") or not 0 <= float(value) < math.inf:
-        raise InputError(f"{flag} takes a number that is not negative, not {value!r}.")
-    return float(value)
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "passes": _pass_names,
-    "skip": _pass_names,
-    "drop_output": _tensor_names,
-    "keep_output": _tensor_names,
-    "allow_op": _tensor_names,
-    "cut_at": _tensor_names,
-    "start_at": _tensor_names,
-    "test_shape": _shapes,
-    "fix_shape": functools.partial(_shapes, lowest=DYNAMIC),
-    "fix_size": _named_sizes,
-    "shape_range": _shape_ranges,
-    "rename": _renames,
-    "rtol": _amount,
-    "atol": _amount,
-    "time_limit": _amount,
-}
-_IMPLY_CONFIRM = {"runtime_python", "runtime_ssh", "runtime_command", "learn"}
-_CHANGE_INTERFACE = (
-    "rename",
-    "drop_output",
-    "drop_int_outputs",
-    "fix_shape",
-    "fix_size",
-    "dynamic_batch",
-    "cut_at",
-    "start_at",
-    "cut_blockers",
-)
+def _option(group: str, kind: Kind, help: str, **more: Any) -> Any:
+    return field(default_factory=kind.default, metadata={"flag": Flag(group, kind, help, **more)})
 
 
 @dataclass(frozen=True)
 class Options:
-    target: PathOption = None
-    opset: int | None = None
+    """The options of one run, validated. Each field declares its option for the whole product."""
+
+    target: PathOption = _option(
+        _GOAL,
+        Kind("T"),
+        "a name from `onnxfix targets`, such as tensorrt or jetpack:5.1, or a target file; generic by default",
+    )
+    opset: int | None = _option(
+        _GOAL, Kind("N", type=int), "write exactly this opset; otherwise it changes only if the target needs that"
+    )
     # None for the whole pipeline.
-    passes: tuple[str | UserPass, ...] | None = None
-    skip: tuple[str, ...] = ()
-    simplify: bool = False
-    rtol: float | None = None
-    atol: float | None = None
-    time_limit: float | None = None
-    input_data: Any = None
-    expected: Any = None
-    test_shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    fix_shape: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    fix_size: Mapping[str, int] = field(default_factory=dict)
-    dynamic_batch: bool = False
-    shape_range: Mapping[str, ShapeRange] = field(default_factory=dict)
-    rename: Mapping[str, str] = field(default_factory=dict)
-    drop_output: tuple[str, ...] = ()
-    keep_output: tuple[str, ...] = ()
-    drop_int_outputs: bool = False
-    keep_io: bool = False
-    cut_at: tuple[str, ...] = ()
-    start_at: tuple[str, ...] = ()
-    cut_blockers: bool = False
-    rest: PathOption = None
-    dequantize: bool = False
-    fp16: bool = False
-    to_fp16: bool = False
-    allow_op: tuple[str, ...] = ()
-    allow_partial: bool = False
-    no_verify: bool = False
-    confirm: bool = False
-    no_retry: bool = False
-    runtime_python: PathOption = None
-    runtime_ssh: str | None = None
-    runtime_command: str | Sequence[str] | None = None
-    learn: PathOption = None
-    report: PathOption = None
-    tensorboard: PathOption = None
-    trace: bool = False
-    json: bool = False
+    passes: tuple[str | UserPass, ...] | None = _option(
+        _GOAL, kinds.PASSES, "run only these passes or rules, separated by commas"
+    )
+    skip: tuple[str, ...] = _option(_GOAL, replace(kinds.PASSES, default=tuple), "run all but these passes or rules")
+    simplify: bool = _option(_GOAL, kinds.SWITCH, "add onnxsim's full optimisation")
+    allow_op: tuple[str, ...] = _option(_GOAL, kinds.name_list("NAME"), "pass this plugin operator through")
+    allow_partial: bool = _option(_GOAL, kinds.SWITCH, "write the best effort even if blockers remain")
+    fix_shape: Mapping[str, tuple[int, ...]] = _option(
+        _INTERFACE, kinds.PARTIAL_SHAPES, "make an input's sizes static; a -1 stays dynamic", changes_interface=True
+    )
+    fix_size: Mapping[str, int] = _option(
+        _INTERFACE, kinds.SIZES, "fix a named size wherever it appears", changes_interface=True
+    )
+    dynamic_batch: bool = _option(
+        _INTERFACE,
+        kinds.SWITCH,
+        "free the first axis of the inputs, and the constants that depend on it",
+        changes_interface=True,
+    )
+    shape_range: Mapping[str, ShapeRange] = _option(
+        _INTERFACE, kinds.SHAPE_RANGES, "the smallest and largest sizes that an input will have"
+    )
+    rename: Mapping[str, str] = _option(_INTERFACE, kinds.RENAMES, "rename an input or output", changes_interface=True)
+    drop_output: tuple[str, ...] = _option(
+        _INTERFACE, kinds.name_list("NAME"), "remove this output", changes_interface=True
+    )
+    keep_output: tuple[str, ...] = _option(
+        _INTERFACE, kinds.name_list("NAME"), "keep this output even if it is constant"
+    )
+    drop_int_outputs: bool = _option(
+        _INTERFACE, kinds.SWITCH, "remove integer outputs, even those that vary", changes_interface=True
+    )
+    keep_io: bool = _option(
+        _INTERFACE, kinds.SWITCH, "keep the names, order, types and sizes of the inputs and outputs"
+    )
+    cut_at: tuple[str, ...] = _option(
+        _CUTS,
+        kinds.name_list("TENSOR"),
+        "end the model at this tensor, which becomes an output",
+        changes_interface=True,
+    )
+    start_at: tuple[str, ...] = _option(
+        _CUTS,
+        kinds.name_list("TENSOR"),
+        "begin the model at this tensor, which becomes an input",
+        changes_interface=True,
+    )
+    cut_blockers: bool = _option(
+        _CUTS, kinds.SWITCH, "end the model just before whatever the target cannot take", changes_interface=True
+    )
+    rest: PathOption = _option(
+        _CUTS, kinds.path("FILE"), "write what was cut off the end as a second model, for onnxruntime"
+    )
+    dequantize: bool = _option(
+        _PRECISION, kinds.SWITCH, "let quantized operators that the target lacks become float arithmetic"
+    )
+    fp16: bool = _option(
+        _PRECISION, kinds.SWITCH, "the runtime will compute in float16: rewrite what would overflow or vanish"
+    )
+    to_fp16: bool = _option(_PRECISION, kinds.SWITCH, "convert to float16, keeping in float32 the nodes that need it")
+    rtol: float | None = _option(
+        _CHECK, kinds.amount("X"), "the relative tolerance; the default follows the element type"
+    )
+    atol: float | None = _option(
+        _CHECK, kinds.amount("X"), "the absolute tolerance; the default follows the size of the values"
+    )
+    input_data: Any = _option(_CHECK, kinds.path("FILE"), "inputs to check with, as .npz or .npy")
+    test_shape: Mapping[str, tuple[int, ...]] = _option(
+        _CHECK, kinds.SHAPES, "sizes to check with; the model stays dynamic"
+    )
+    time_limit: float | None = _option(
+        _CHECK, kinds.amount("SECONDS"), "the time allowed for one run, in the check or in the runtime"
+    )
+    expected: Any = _option(_CHECK, kinds.path("FILE"), "the framework's own outputs for --input-data")
+    no_verify: bool = _option(_CHECK, kinds.SWITCH, "skip the numeric check")
+    confirm: bool = _option(
+        _RUNTIME, kinds.SWITCH, "run the result in the real runtime; find and rewrite what it gets wrong"
+    )
+    no_retry: bool = _option(_RUNTIME, kinds.SWITCH, "with --confirm, try once and rewrite nothing further")
+    runtime_python: PathOption = _option(
+        _RUNTIME, Kind("PATH"), "the interpreter that has the target's runtime", starts_program=True, implies="confirm"
+    )
+    runtime_ssh: str | None = _option(
+        _RUNTIME,
+        Kind("[USER@]HOST"),
+        "the machine that has the target's runtime",
+        starts_program=True,
+        implies="confirm",
+    )
+    runtime_command: str | Sequence[str] | None = _option(
+        _RUNTIME,
+        kinds.COMMAND,
+        "any other runtime, as a command that takes MODEL.onnx IN.npz OUT.npz",
+        starts_program=True,
+        implies="confirm",
+    )
+    learn: PathOption = _option(
+        _RUNTIME,
+        kinds.path("FILE.toml"),
+        "write what the runtime turned out to refuse as a target file",
+        implies="confirm",
+    )
+    report: PathOption = _option(_OUTPUT, kinds.path("FILE"), "write a report, as .json or .html")
+    tensorboard: PathOption = _option(_OUTPUT, kinds.path("DIR"), "write the graph before and after for TensorBoard")
+    trace: bool = _option(_OUTPUT, kinds.SWITCH, "show each rule that is tried on a node, and each run of the runtime")
+    json: bool = _option(_OUTPUT, kinds.SWITCH, "print the report as JSON instead of the summary")
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Options:
-        known = [each.name for each in fields(Options)]
-        for key in given:
-            if key not in known:
-                raise unknown_name("option", key, known)
-        values = {key: value for key, value in given.items() if value is not None}
-        for key, value in values.items():
-            if key in _PARSERS:
-                values[key] = _PARSERS[key](_flag(key), value)
-        if values.keys() & _IMPLY_CONFIRM:
-            values["confirm"] = True
+        values: dict[str, Any] = {}
+        for key, value in given.items():
+            if key not in FLAGS:
+                raise unknown_name("option", key, FLAGS)
+            if value is not None:
+                values[key] = FLAGS[key].kind.parse(f"--{FLAGS[key].name}", value)
+        values |= {FLAGS[key].implies: True for key in values if FLAGS[key].implies}
         options = Options(**values)
         options._require_consistent()
         return options
 
     def _require_consistent(self) -> None:
-        changes = [key for key in _CHANGE_INTERFACE if getattr(self, key)]
+        changes = [flag.name for flag in FLAGS.values() if flag.changes_interface and getattr(self, flag.key)]
         if self.keep_io and changes:
-            raise InputError(f"--keep-io forbids what {_flag(changes[0])} asks for. Leave one out.")
+            raise InputError(f"--keep-io forbids what --{changes[0]} asks for. Leave one out.")
         if self.rest is not None and not (self.cut_at or self.cut_blockers):
             raise InputError("--rest writes what a cut takes off the end, so it needs --cut-at or --cut-blockers.")
         if both := set(self.drop_output) & set(self.keep_output):
@@ -234,36 +198,17 @@ class Options:
             raise InputError(f"--report takes a file that ends in .json or .html, not {os.fspath(self.report)!r}.")
 
 
+FLAGS: dict[str, Flag] = {each.name: replace(each.metadata["flag"], key=each.name) for each in fields(Options)}
+
+
 def flag_words(options: Options) -> list[str]:
     """The command line that gives these options. Arrays and functions have none, and are left out."""
     words = []
-    defaults = Options()
-    for each in fields(Options):
-        value = getattr(options, each.name)
-        is_in_memory = each.name in ("input_data", "expected") and isinstance(value, Mapping)
-        if is_in_memory or value == getattr(defaults, each.name):
-            continue
-        flag = _flag(each.name)
+    for flag in FLAGS.values():
+        value = getattr(options, flag.key)
         if value is True:
-            words.append(flag)
-            continue
-        for text in _written(each.name, value):
-            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            words.append(f"--{flag.name}")
+        elif value != flag.kind.default():
+            for text in flag.kind.words(value):
+                words += [f"--{flag.name}={text}"] if text.startswith("-") else [f"--{flag.name}", text]
     return words
-
-
-def _written(key: str, value: Any) -> list[str]:
-    def joined(sizes: Iterable[int]) -> str:
-        return ",".join(map(str, sizes))
-
-    if key in ("test_shape", "fix_shape"):
-        return [f"{name}:{joined(shape)}" for name, shape in value.items()]
-    if key == "shape_range":
-        return [f"{name}:{joined(ends.smallest)}:{joined(ends.largest)}" for name, ends in value.items()]
-    if key in ("rename", "fix_size"):
-        return [f"{name}={new}" for name, new in value.items()]
-    if key in ("passes", "skip"):
-        return [",".join(name for name in value if isinstance(name, str))]
-    if key == "runtime_command" and not isinstance(value, str):
-        return [shlex.join(value)]
-    return [str(item) for item in names(value)]

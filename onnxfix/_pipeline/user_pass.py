@@ -22,7 +22,8 @@ from onnxfix._graph.tensor import Tensor
 from onnxfix._graph.writing import write_model
 from onnxfix._pipeline.contract import Context, Outcome, Pass, built_in
 from onnxfix._pipeline.interface import Interface, SampleMap
-from onnxfix._pipeline.options import UserPass, names
+from onnxfix._pipeline.option_kinds import names
+from onnxfix._pipeline.options import UserPass
 from onnxfix._support.errors import InputError, VerificationError, brief, unknown_name
 
 _PLACEHOLDER = np.zeros(0, np.float32)

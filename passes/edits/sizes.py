@@ -13,7 +13,7 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.symbolic import Dim, Shape
 from onnxfix._pipeline.edit_contract import EditContext, Edited, Narrower
-from onnxfix._pipeline.options import DYNAMIC
+from onnxfix._pipeline.option_kinds import DYNAMIC
 from onnxfix._support.errors import InputError, unknown_name
 
 
