@@ -105,7 +105,7 @@ zoo: $(VENV)/.bench $(VENV)/.test .cache/torchvision/.ready
 		ultralytics
 	@touch $@
 
-$(VENV)/.base: setup.cfg setup.py
+$(VENV)/.base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
 	@touch $@

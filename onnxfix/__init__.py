@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from onnxfix._support.errors import InputError, OnnxFixError, UnsupportedError, VerificationError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "OnnxFixError", "Result", "UnsupportedError", "VerificationError", "apply_passes", "export"]
 
 # onnxruntime reads this when it is first imported.

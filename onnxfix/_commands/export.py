@@ -12,7 +12,7 @@ from onnxfix._commands.apply_passes import Result
 from onnxfix._pipeline.option_kinds import names
 from onnxfix._pipeline.options import Options, PathOption
 from onnxfix._support.errors import InputError, memory_guard
-from onnxfix._support.installing import install_command
+from onnxfix._support.wording import install_command
 
 
 def export(

@@ -15,7 +15,6 @@ from onnxfix._explain import knowledge, releases
 from onnxfix._explain.finding import Clues, Finding, Lead
 from onnxfix._explain.knowledge import KnownError, Precision, Reporter, RestrictionRow, Rewritable
 from onnxfix._explain.log import Log, Span
-from onnxfix._explain.patterns import matches_in
 from onnxfix._explain.places import Place, Places, groups
 from onnxfix._explain.releases import Origin
 from onnxfix._support.wording import first_few
@@ -48,10 +47,6 @@ class _Match:
         self.finding = replace(self.finding, clues=replace(clues, objections=objections))
         if self.lacks_release and clues.place.op:
             self.finding = replace(self.finding, target=restriction.target, command=restriction.command)
-
-
-def diagnose(log: str) -> list[Finding]:
-    return Diagnosis(log).findings()
 
 
 class Diagnosis:
@@ -137,7 +132,7 @@ class Diagnosis:
 
     def _known_errors(self) -> Iterator[_Match]:
         for error in knowledge.known_errors():
-            found = (match for each in error.match for match in matches_in(self._log, each))
+            found = (match for each in error.match for match in re.finditer(each, self._log.text, re.IGNORECASE))
             matches = list(itertools.islice(found, _MATCHES_PER_ERROR))
             if matches and not re.search(error.context, self._log.text, re.IGNORECASE):
                 continue

@@ -10,7 +10,7 @@ from onnxfix._files.save import require_writable, save_text
 from onnxfix._pipeline.options import Options
 from onnxfix._report.record import Record
 from onnxfix._support.errors import InputError
-from onnxfix._support.installing import install_command
+from onnxfix._support.wording import install_command
 
 
 def require_possible(options: Options) -> None:

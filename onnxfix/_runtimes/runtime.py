@@ -27,7 +27,7 @@ from onnxfix._runtimes.channel import Broken, Channel
 from onnxfix._runtimes.transports import Transport, command_words, transport_for
 from onnxfix._support import progress
 from onnxfix._support.errors import InputError, brief, unknown_name
-from onnxfix._support.installing import install_command
+from onnxfix._support.wording import install_command
 from onnxfix._targets.target import Target
 
 # A large engine takes many minutes to build on a small board.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -18,3 +20,8 @@ def first_few(items: Sequence[str], limit: int = 4) -> str:
 def tally(words: Iterable[str]) -> str:
     """As in "3 Conv, 1 Add"."""
     return ", ".join(f"{count:,} {word}" for word, count in collections.Counter(words).items())
+
+
+def install_command(*packages: str) -> str:
+    """The command that adds packages to the interpreter that onnxfix runs in."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])

@@ -12,7 +12,7 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     for folder in ("onnxfix", "passes"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("setup.cfg", "setup.py", "pyproject.toml", "README.md"):
+    for file in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     build = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
     subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True, capture_output=True)
@@ -35,6 +35,6 @@ def test_no_message_names_a_package_that_is_not_on_pypi():
 
 
 def test_the_floors_that_are_tested_are_the_ones_required():
-    declared = (ROOT / "setup.cfg").read_text().partition("[options.package_data]")[0] + (ROOT / "setup.py").read_text()
+    declared = (ROOT / "setup.cfg").read_text().partition("[options.package_data]")[0]
     tested = re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "tools" / "floors.txt").read_text())
     assert sorted(tested) == sorted(re.findall(r"([a-z][\w-]+)>=([\d.]+)", declared))
