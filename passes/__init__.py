@@ -1,9 +1,6 @@
 """The built-in rewrites. Private: users name passes and rules with strings."""
 
-from onnxfix._pipeline.contract import Alias, Library, Pass, When
-from onnxfix._pipeline.edit_contract import Edit
-from onnxfix._pipeline.interface import Interface
-from onnxfix._support.listing import import_all
+from onnxfix._toolkit.passes import Alias, Edit, Interface, Library, Pass, When, import_all
 
 from . import element_types, legalize
 from .cleanup.fold import fold_after_lowering, fold_constants
@@ -14,7 +11,7 @@ from .cleanup.simplify import simplify
 from .edits import cut, fix_sizes, free_batch
 from .float16 import NEAR_TIES, prepare_for_float16
 from .interface.class_scores import unzip_class_scores
-from .interface.file_format import fit_file_format
+from .interface.finishing import finish
 from .interface.names import stabilize_names
 from .interface.outputs import remove_outputs
 from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_qdq
@@ -88,7 +85,7 @@ _PIPELINE = (
     Pass("size-arithmetic", restate_size_arithmetic),
     Pass("import-sizes", restate_sizes),
     Pass("names", stabilize_names, Interface.RENAME, asked_by=lambda options: bool(options.rename)),
-    Pass("layout", fit_file_format, Interface.RENAME | Interface.RESIZE, When.ALWAYS),
+    Pass("layout", finish, Interface.RENAME | Interface.RESIZE, When.ALWAYS),
 )
 
 LIBRARY = Library(repair, "repair", _EDITS, _PIPELINE)

@@ -10,19 +10,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.caveats import Caveats
-from onnxfix._graph.edits import Namer, map_graphs, rename_node
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.tensor import Tensor
-from onnxfix._pipeline.contract import Context, Outcome, Part
-from onnxfix._pipeline.interface import Interface
-from onnxfix._rewrite.builder import Outputs
-from onnxfix._rewrite.declining import applies
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter
-from onnxfix._targets.objections import QUANTIZERS, Problem, node_objections
+from onnxfix._toolkit.graph import (
+    Facts,
+    Graph,
+    Model,
+    Namer,
+    Node,
+    Port,
+    Tensor,
+    dtypes,
+    facts_of,
+    map_graphs,
+    rename_node,
+    schemas,
+)
+from onnxfix._toolkit.passes import Caveats, Context, Editor, Interface, Outcome, Part, Rewriter
+from onnxfix._toolkit.rules import Outputs, applies
+from onnxfix._toolkit.targets import QUANTIZERS, Problem, node_objections
 
 from .interface.port_types import CARRIERS, with_port_types
 from .lower.equivalents.retyping import NARROWING, WRAPPING_OPS, wrapped_like

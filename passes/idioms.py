@@ -10,12 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.shapes import zero_hazards
-from onnxfix._graph.sizes import Size
-from onnxfix._graph.symbolic import Dim
-from onnxfix._graph.values import elements
-from onnxfix._rewrite import Builder, Condition, Value, applies, require
+from onnxfix._toolkit.graph import Dim, Size, dtypes, elements, symbolic, zero_hazards
+from onnxfix._toolkit.rules import Builder, Condition, Value, applies, require
 
 END = (1 << 63) - 1
 # Some runtimes take time in proportion to the square of a Concat's number of inputs.

@@ -6,13 +6,22 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxfix._graph.caveats import Caveats
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome, Part
-from onnxfix._rewrite.driver import Legalized, legalize
-from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
-from onnxfix._support.wording import counted, first_few, tally
-from onnxfix._targets import catalogue
+from onnxfix._toolkit.graph import Model, Node
+from onnxfix._toolkit.passes import (
+    CONVERSION,
+    Caveats,
+    Context,
+    Goal,
+    Legalized,
+    Outcome,
+    Part,
+    Patch,
+    counted,
+    first_few,
+    legalize,
+    tally,
+)
+from onnxfix._toolkit.targets import catalogue
 
 from . import element_types
 

@@ -57,6 +57,8 @@ def require_loadable(model: Model, seconds: float | None) -> None:
 
 
 class Checker:
+    """Checks the passes of one run against the original, region by region and as a whole."""
+
     def __init__(self, original: Model, given: InputSpec, seconds: float | None) -> None:
         given.validate(original.graph.inputs)
         self.original = original

@@ -12,17 +12,17 @@ from onnxfix._graph import schemas
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Graph, Model, Node, Scope
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.tensor import Tensor
 
-# The way into a subgraph: each node on the way, and the attribute that holds the next graph.
-Scope = tuple[tuple[Node, str], ...]
 _LINK_DEPTH = 4
 
 
 @dataclass(eq=False)
 class Region:
+    """A subgraph in which two models differ: old nodes and new nodes that must compute the same."""
+
     scope: Scope
     old: list[Node] = field(default_factory=list)
     new: list[Node] = field(default_factory=list)
@@ -54,7 +54,10 @@ def _body_ends(node: Node) -> dict[str, tuple[list[str], int]]:
 
 
 class Diff:
-    """With `coarse`, a tensor that only changed nodes read is free to change its value."""
+    """The regions in which two models differ.
+
+    With `coarse`, a tensor that only changed nodes read is free to change its value.
+    """
 
     def __init__(self, before: Model, after: Model, coarse: bool = False) -> None:
         self.before = before

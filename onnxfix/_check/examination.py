@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.diff import Diff, Scope
+from onnxfix._check.diff import Diff
 from onnxfix._check.probes import edge_values
 from onnxfix._check.probes.comparison import Agreement, NewSideInvalid, ProbeOutcome, RegionComparison
 from onnxfix._check.probes.edge_values import Recipe
@@ -23,6 +23,7 @@ from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.caveats import Condition
+from onnxfix._graph.ir import Scope
 from onnxfix._inputs.capture import Capture, noise
 from onnxfix._inputs.shapes import Shapes
 
@@ -39,6 +40,8 @@ _FORMS_OF_A_FAMILY = 4
 
 @dataclass(frozen=True)
 class Change:
+    """What one pass did to a model, with the terms on which it is checked."""
+
     diff: Diff
     tolerance: Tolerance
     # The name, at this point, of each input of the original that was renamed.
@@ -57,6 +60,8 @@ class Inputs:
 
 
 class Examination:
+    """The check of one change's regions."""
+
     def __init__(self, change: Change, crashes: CrashLog, seconds: float | None, searches_edges: bool) -> None:
         self.change = change
         self._crashes = crashes

@@ -49,6 +49,8 @@ def _is_repeatable(node: Node) -> bool:
 
 
 class Origins:
+    """What a model's graph shows about where each tensor's values come from."""
+
     def __init__(self, model: Model) -> None:
         self._facts = facts_of(model)
         self._index = model.graph.index

@@ -25,6 +25,8 @@ _FORMULA_ELEMENTS = 8
 
 
 class Trial:
+    """A region as two small graphs that can be run."""
+
     def __init__(self, diff: Diff, region: Region) -> None:
         self.diff = diff
         self.region = region

@@ -25,6 +25,8 @@ from onnxfix._inputs.sampler import Sample
 
 @dataclass(frozen=True)
 class Divergence:
+    """A tensor at which two models part."""
+
     node: Node
     tensor: str
     difference: Difference

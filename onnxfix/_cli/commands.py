@@ -11,6 +11,8 @@ from onnxfix._pipeline.options import FLAGS, Flag
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand, with its texts and the options that it takes."""
+
     name: str
     # Its line in the overview: what to type, and what for.
     synopsis: str

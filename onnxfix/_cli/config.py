@@ -26,6 +26,8 @@ _Sections = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that a repository's setup.cfg or pyproject.toml states."""
+
     path: Path
     sections: _Sections
 

@@ -15,10 +15,10 @@ from onnxfix._commands.similarity import Similarity, cosine
 from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
-from onnxfix._evaluate.float16.in_graph import rounding_after_each_node
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._files.load import Source, load
+from onnxfix._float16.in_graph import rounding_after_each_node
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import shapes_clash

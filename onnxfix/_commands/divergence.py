@@ -20,6 +20,8 @@ DIVERGED_COSINE = 0.99
 
 @dataclass(frozen=True)
 class InnerTensor:
+    """A tensor that two models both compute, and how far the two values are apart."""
+
     name: str
     node: Node
     difference: Difference

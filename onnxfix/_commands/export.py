@@ -44,9 +44,9 @@ def export(
         import torch
     except ImportError:
         raise InputError(f"onnxfix.export needs torch: {install_command('torch', 'onnxscript')}") from None
+    from onnxfix._commands.export_job import exported_job
     from onnxfix._torch.axes import DynamicAxes
     from onnxfix._torch.call import Call
-    from onnxfix._torch.job import exported_job
 
     if not isinstance(module, torch.nn.Module):
         what = "a tensor" if isinstance(module, torch.Tensor) else f"a {type(module).__name__}"

@@ -16,6 +16,8 @@ from onnxfix._support.errors import InputError, VerificationError
 
 
 class ErrorLocator:
+    """Finds the nodes of a model that an error message is about."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._graph = load(path).graph

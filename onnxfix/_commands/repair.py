@@ -61,7 +61,10 @@ def _notes_on(target: Target) -> list[str]:
 
 
 class Job:
-    """The constructor raises what is wrong with the options, or makes the file unreadable. The rest has a report."""
+    """The repair of one model, from its source to a checked result.
+
+    The constructor raises what is wrong with the options, or makes the file unreadable. The rest has a report.
+    """
 
     def __init__(self, source: Source, options: Options, command: Sequence[str] = ()) -> None:
         """`command` is the command line without its options, if that is how the job was started."""

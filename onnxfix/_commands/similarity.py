@@ -65,7 +65,7 @@ def class_axis(shape: tuple[int, ...]) -> int | None:
 
 @dataclass
 class Similarity:
-    """Of one output, over all samples so far."""
+    """The cosine similarity and top-1 agreement of one output, over all samples so far."""
 
     cosines: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)

@@ -51,7 +51,10 @@ class Culprit:
 
 
 class Bisector:
-    """It remembers what the runtime got right, so that a second search does not try it again."""
+    """Finds the nodes at fault in a model, by halving.
+
+    It remembers what the runtime got right, so that a second search does not try it again.
+    """
 
     def __init__(self, judge: Judge, prober: FileProber) -> None:
         self.judge = judge

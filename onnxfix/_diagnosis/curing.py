@@ -41,6 +41,8 @@ _CONDITION_LENGTH = 1900
 
 
 class Curer:
+    """Tries rewrites of the nodes at fault until the runtime gets one right."""
+
     def __init__(self, bisector: Bisector, learned: LearnedTarget, dry_repair: DryRepair) -> None:
         self._bisector = bisector
         self._learned = learned

@@ -35,6 +35,8 @@ _REPLACEABLE = dtypes.PLAIN - {dtypes.FLOAT, dtypes.INT32, dtypes.INT64, dtypes.
 
 @dataclass(frozen=True)
 class FileFault:
+    """A fault that belongs to no node, with the settings of a target that avoid it."""
+
     # What the runtime objects to, as in "opsets above 13".
     what: str
     # The settings of a target that say so.

@@ -40,6 +40,8 @@ class NodeFault:
 
 
 class LearnedTarget:
+    """What a runtime has shown so far, as settings and restrictions on top of a target."""
+
     def __init__(self, base: Target, runtime_title: str, passing: Mapping[str, Sequence[ObservedNode]]) -> None:
         self._base = replace(base, title=runtime_title) if base.is_specification else base
         self._runtime_title = runtime_title

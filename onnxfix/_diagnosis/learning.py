@@ -27,6 +27,8 @@ def failing_part(judge: Judge, candidate: Candidate) -> Submodel:
 
 
 class Learner:
+    """Turns each failure of a runtime into settings or restrictions of its target."""
+
     def __init__(self, judge: Judge, target: Target, dry_repair: DryRepair) -> None:
         self._judge = judge
         self.prober = FileProber(judge)

@@ -25,6 +25,8 @@ _FLOAT_SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (2,)}
 
 @dataclass(frozen=True)
 class Shrunk:
+    """A failing model at its smallest, and whether any of the user's numbers are left in it."""
+
     part: Submodel
     judgement: Judgement
     holds_weights: bool

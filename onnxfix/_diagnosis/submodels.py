@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from onnxfix._check.diff import Scope
 from onnxfix._evaluate.evaluator import Feed
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_graphs, read_names, rename_node
 from onnxfix._graph.extract import fragment
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.ir import Graph, Model, Node, Port, Scope
 from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.capture import Capture
@@ -27,6 +26,8 @@ from onnxfix._support.isolation import Crashed, isolated
 
 @dataclass(frozen=True)
 class Submodel:
+    """A model or a part of one, with inputs to run it on."""
+
     model: Model
     feeds: Sequence[Feed]
 

@@ -32,7 +32,10 @@ def _explained(crash: Crashed, subject: str) -> VerificationError:
 
 
 class CrashLog:
-    """The child notes each risky run in memory that it shares with its parent, which so learns what killed it."""
+    """A record of the runs that killed the check's child process.
+
+    The child notes each risky run in memory that it shares with its parent, which so learns what killed it.
+    """
 
     def __init__(self) -> None:
         self._current = mmap.mmap(-1, len(_NOWHERE))

@@ -100,7 +100,7 @@ def _with_plain_boundary(model: Model) -> Model:
 
 
 class Evaluator:
-    """Weights are fed as inputs, straight from their mapped files."""
+    """A model that is loaded and ready to run. Weights are fed as inputs, straight from their mapped files."""
 
     def __init__(self, model: Model, seconds: float | None = None) -> None:
         if plugins := sorted({node.kind for node in model.graph.all_nodes() if is_plugin(node, model)}):

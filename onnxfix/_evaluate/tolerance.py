@@ -20,7 +20,10 @@ _MASK_SIZE = 1e4
 
 @dataclass(frozen=True)
 class Difference:
-    """`error` is on the scale of `tolerance`; it is infinite where no tolerance could cover the difference."""
+    """How far a result is from the right one.
+
+    `error` is on the scale of `tolerance`; it is infinite where no tolerance could cover the difference.
+    """
 
     error: float = 0.0
     tolerance: float = 0.0
@@ -54,6 +57,8 @@ def _mismatch(detail: str) -> Difference:
 
 @dataclass(frozen=True)
 class Tolerance:
+    """How far two results may be apart."""
+
     rtol: float | None = None
     atol: float | None = None
     # Element types that the results passed through. The coarsest sets the default.

@@ -11,7 +11,7 @@ from onnxfix._graph.caveats import Condition
 
 
 class State(enum.StrEnum):
-    """From the best to the worst. The values are those of the JSON report."""
+    """Whether a check passed. From the best to the worst. The values are those of the JSON report."""
 
     PASSED = "passed"
     UNCHECKED = "unchecked"
@@ -25,6 +25,8 @@ FAILED = State.FAILED
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a check."""
+
     state: State
     # Why it failed or is unchecked; for a verdict that passed, what the check had to allow for.
     reason: str = ""

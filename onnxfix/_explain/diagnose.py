@@ -50,7 +50,10 @@ class _Match:
 
 
 class Diagnosis:
-    """`model` and `target` are what the user gave; otherwise the log is asked."""
+    """The search of one log for known errors.
+
+    `model` and `target` are what the user gave; otherwise the log is asked.
+    """
 
     def __init__(self, log: str, model: str | None = None, target: str | None = None) -> None:
         self._log = Log(log)

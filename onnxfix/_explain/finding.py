@@ -24,6 +24,8 @@ class Clues:
 
 @dataclass(frozen=True)
 class Finding:
+    """One error in a log, with its cause and its cure."""
+
     id: str
     line: int
     text: str
@@ -46,7 +48,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Lead:
-    """For an error that is not known: what the log still says, and how to go on."""
+    """What the log still says about an error that is not known, and how to go on."""
 
     target: str | None
     place: Place

@@ -60,6 +60,8 @@ class Reporter:
 
 @dataclass(frozen=True, eq=False)
 class KnownError:
+    """An error message that `explain` knows, as its data states it."""
+
     reporter: Reporter
     id: str
     match: list[str]

@@ -30,6 +30,8 @@ _QUOTE_LENGTH = 240
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of a log's text."""
+
     start: int
     end: int
 
@@ -44,6 +46,8 @@ def plain(text: str) -> str:
 
 
 class Log:
+    """A log as one plain text, which remembers its lines."""
+
     def __init__(self, written: str) -> None:
         cleaned = _ESCAPED_QUOTE.sub("", html.unescape(_COLOURS.sub("", written)).replace("\u200b", ""))
         lines = [" ".join(line.lstrip("> \t").split()) for line in cleaned.split("\n")]

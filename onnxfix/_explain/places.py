@@ -16,7 +16,7 @@ _NEAREST = 8
 
 @dataclass(frozen=True)
 class Place:
-    """As much as the log says. These are the names of the groups in a reporter's `places`."""
+    """The node that a log names, as far as it does. The fields are the groups in a reporter's patterns."""
 
     op: str = ""
     node: str = ""

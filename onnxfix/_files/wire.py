@@ -33,6 +33,8 @@ _ROUTES = {
 
 
 class WireError(ValueError):
+    """The bytes are no protobuf message."""
+
     pass
 
 

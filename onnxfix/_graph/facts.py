@@ -15,6 +15,8 @@ from onnxfix._graph.tensor import Tensor
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Fact:
+    """What is known about one tensor before the model runs: its type, its shape, and perhaps its value."""
+
     dtype: int = 0
     shape: Shape | None = None
     # The serialized type of a sequence, map or optional.

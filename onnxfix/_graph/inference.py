@@ -15,6 +15,7 @@ from onnx import checker, helper, shape_inference
 from onnxfix._graph import dtypes, schemas, shapes, symbolic, values
 from onnxfix._graph.facts import UNKNOWN, Fact, either
 from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.op_classes import operators
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
@@ -23,16 +24,9 @@ from onnxfix._support.errors import brief
 
 SMALL_ELEMENTS = 1024
 # Operators of other domains whose first result has the type and shape of their first input.
-_LIKE_FIRST_INPUT = frozenset(
-    [
-        "BiasGelu",
-        "FastGelu",
-        "Gelu",
-        "QuickGelu",
-        "SkipLayerNormalization",
-        "SkipSimplifiedLayerNormalization",
-        "SimplifiedLayerNormalization",
-    ]
+_LIKE_FIRST_INPUT = operators(
+    """BiasGelu FastGelu Gelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization
+    SimplifiedLayerNormalization"""
 )
 _CACHE_ENTRIES = 50_000
 _cache: dict[Hashable, tuple[Fact, ...] | str] = {}

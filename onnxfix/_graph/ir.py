@@ -23,6 +23,8 @@ _MARK = "onnxfix."
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
+    """One use of an operator."""
+
     op: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -117,6 +119,8 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """The main graph of a model, or a subgraph of a node."""
+
     nodes: tuple[Node, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -174,6 +178,8 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A graph, with all else that its file holds."""
+
     graph: Graph
     # Zero where the file names none.
     opset: int
@@ -196,3 +202,7 @@ class Model:
         entry = next((entry for entry in header.metadata_props if entry.key == key), None)
         (entry or header.metadata_props.add(key=key)).value = value
         return replace(self, header=header)
+
+
+# The way into a subgraph: each node on the way, and the attribute that holds the next graph.
+Scope = tuple[tuple[Node, str], ...]

@@ -16,6 +16,8 @@ MOVED = {("Pad", "value"): "constant_value"}
 
 
 class Operands:
+    """A node's operands by their ONNX names, whether they are inputs or attributes."""
+
     def __init__(self, node: Node, facts: Mapping[str, Fact]) -> None:
         self.node = node
         self.facts = facts

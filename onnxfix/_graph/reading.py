@@ -87,6 +87,8 @@ def _port(info: ValueInfoProto) -> Port:
 
 
 class Reader:
+    """Turns the graph messages of one file into graphs."""
+
     def __init__(self, imports: dict[str, int], locate: Locate = _no_folder) -> None:
         self._imports = imports
         self._locate = locate

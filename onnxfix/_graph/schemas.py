@@ -44,6 +44,8 @@ class Formal:
 
 @dataclass(frozen=True, eq=False)
 class Schema:
+    """One version of an operator, as ONNX defines it."""
+
     op: str
     version: int
     inputs: tuple[Formal, ...]

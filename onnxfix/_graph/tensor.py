@@ -69,6 +69,8 @@ def _links_and_rights(status: os.stat_result) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Blob:
+    """The place of a tensor's bytes in a file."""
+
     file: MappedFile
     offset: int
     length: int

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._check.diff import Scope
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, is_plugin
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import map_graphs, prune
 from onnxfix._graph.extract import fragment
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
+from onnxfix._graph.ir import Graph, Model, Node, Port, Scope
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.roles import Role
 from onnxfix._inputs.values import Style, made_up
@@ -78,7 +77,10 @@ def noise(fact: Fact, seed: int = 0) -> Any:
 
 
 class Capture:
-    """`known` holds the sample's inputs and whatever was computed before; it is extended."""
+    """Computes the values that a model's tensors take on one sample.
+
+    `known` holds the sample's inputs and whatever was computed before; it is extended.
+    """
 
     def __init__(self, model: Model, known: dict[str, Any], seconds: float | None) -> None:
         self._model = model

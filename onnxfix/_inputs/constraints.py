@@ -30,7 +30,10 @@ class _Equal(NamedTuple):
 
 
 class SizeConstraints:
-    """Inference carries the inputs' sizes through the graph as symbols, so a node far from an input can bind it."""
+    """What a graph demands of its inputs' dynamic sizes.
+
+    Inference carries the inputs' sizes through the graph as symbols, so a node far from an input can bind it.
+    """
 
     def __init__(self, model: Model) -> None:
         self._facts = facts_of(model)

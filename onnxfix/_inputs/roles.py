@@ -18,6 +18,8 @@ _INDEXED = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 
 @dataclass
 class Role:
+    """What a model does with one of its inputs."""
+
     # Values must stay below this, since they index a table.
     limit: int | None = None
     # Constants that the input is tested against, such as a sample rate.

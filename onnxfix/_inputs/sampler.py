@@ -45,6 +45,8 @@ _STYLES_AGAINST_NAN = (Style.NATURAL, Style.POSITIVE)
 
 @dataclass
 class Sample:
+    """The inputs of one run, with the original's outputs."""
+
     feed: Feed
     # What the run returned.
     results: list[Any]
@@ -75,6 +77,8 @@ def shape_flags(option: str, shapes: Mapping[str, Sequence[int | str]]) -> str:
 
 
 class Sampler:
+    """Finds inputs that a model runs on."""
+
     def __init__(self, model: Model, given: InputSpec) -> None:
         self._model = model
         self._ports = model.graph.inputs

@@ -65,6 +65,8 @@ class FirstAxis(enum.Enum):
 
 @dataclass(frozen=True)
 class Plan:
+    """One way to choose the dynamic sizes of a model's inputs."""
+
     # For the axes of an image, and for the others.
     extents: Rows
     lengths: Rows

@@ -17,6 +17,8 @@ from onnxfix._support.errors import InputError, unknown_name
 
 @dataclass(frozen=True)
 class InputSpec:
+    """What the user said about the inputs to check with."""
+
     data: Mapping[str, Array] = field(default_factory=dict)
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By input: the smallest and the largest shape that will be used.

@@ -19,7 +19,7 @@ _SETTINGS_SIZE = 4
 
 
 class Style(enum.Enum):
-    """From the most telling to the most widely accepted."""
+    """A way to make up values. From the most telling to the most widely accepted."""
 
     NATURAL = enum.auto()
     POSITIVE = enum.auto()

@@ -69,7 +69,10 @@ def _flags(changes: Changes) -> str:
 
 
 class Advice:
-    """`advised` has each blocker with what was found to remove it. Cures add up, since a model may need several."""
+    """The search for options that remove blockers.
+
+    `advised` has each blocker with what was found to remove it. Cures add up, since a model may need several.
+    """
 
     def __init__(self, blockers: list[Problem], original: Original, target: Target) -> None:
         self.advised = list(blockers)

@@ -53,6 +53,8 @@ class Applied:
 
 @dataclass
 class Attempt:
+    """What one run of the planned passes did to a model."""
+
     original: Model
     applied: list[Applied] = field(default_factory=list)
     # A sentence for each rewrite that failed its check.

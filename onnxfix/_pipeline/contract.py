@@ -164,6 +164,8 @@ class Alias:
 
 @dataclass(frozen=True)
 class Pass:
+    """A transformation of the whole graph that keeps what it computes."""
+
     name: str
     # Returns None if there is nothing to do. Its docstring describes the pass to users.
     run: Callable[[Model, Context], Outcome | None]

@@ -18,12 +18,12 @@ from onnxfix._targets.objections import Problem
 
 @dataclass(frozen=True)
 class Narrower:
-    """The same nodes, for fewer inputs."""
+    """The relation of an edit that keeps the nodes, and takes fewer inputs."""
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Its inputs and outputs are tensors of the model before."""
+    """The relation of an edit whose inputs and outputs are tensors of the model before."""
 
     # If it was asked for: from the excerpt's inputs and outputs to the outputs of the model before.
     rest: Model | None = None
@@ -41,7 +41,7 @@ class BatchAxis:
 
 @dataclass(frozen=True)
 class Batched:
-    """It takes any number of samples, where the model before took `size`."""
+    """The relation of an edit that takes any number of samples, where the model before took `size`."""
 
     size: int
     # The inputs and outputs that hold samples. The others are shared by all.
@@ -50,6 +50,8 @@ class Batched:
 
 @dataclass(frozen=True)
 class Edited:
+    """What an edit did."""
+
     model: Model
     summary: str
     relation: Narrower | Excerpt | Batched
@@ -68,6 +70,8 @@ class EditBlocked(UnsupportedError):
 
 @dataclass(frozen=True)
 class EditContext:
+    """What an edit may know besides its model."""
+
     options: Options
     # Runs a model to find the type and rank of these tensors. Leaves out those that it cannot compute.
     measure: Callable[[Model, Sequence[str]], Mapping[str, Fact]]
@@ -75,6 +79,8 @@ class EditContext:
 
 @dataclass(frozen=True)
 class Edit:
+    """A change that the user asks for, such as a cut or a fixed size."""
+
     name: str
     # Returns None if the options do not ask for it.
     run: Callable[[Model, EditContext], Edited | None]

@@ -17,6 +17,8 @@ DYNAMIC = -1
 
 
 class ShapeRange(NamedTuple):
+    """The smallest and the largest shape that an input will have."""
+
     smallest: tuple[int, ...]
     largest: tuple[int, ...]
 

@@ -28,6 +28,8 @@ from onnxfix._targets.target import Target
 
 @dataclass
 class AppliedEdit:
+    """An edit that did something, with its check."""
+
     name: str
     before: Model
     edited: Edited
@@ -36,6 +38,8 @@ class AppliedEdit:
 
 
 class Original:
+    """The model that the passes start from and are checked against: the repaired one, after the edits."""
+
     def __init__(self, repaired: Model, options: Options) -> None:
         self.options = options
         self.repaired = repaired

@@ -26,6 +26,8 @@ _RUNS_THE_REST = "onnxruntime"
 
 @dataclass
 class Rest:
+    """What a cut took off the end, as a model of its own."""
+
     model: Model
     # The original's name for each of its outputs.
     origins: dict[str, str]

@@ -10,6 +10,8 @@ from onnxfix._targets.objections import Problem
 
 @dataclass(frozen=True)
 class Fault:
+    """One thing that the runtime got wrong, as the report states it."""
+
     # "refused", "crashed", "hung" or "wrong".
     symptom: str
     # What the runtime objects to: an operator and its form, or something about the file.
@@ -24,6 +26,8 @@ class Fault:
 
 @dataclass
 class Confirmation:
+    """What --confirm found."""
+
     accepted: bool
     text: str
     runtime: str

@@ -31,6 +31,8 @@ _LISTED_VALUES = 64
 
 @dataclass
 class Record:
+    """The facts of one run, from which the JSON report is made."""
+
     source: str
     target: Target
     loaded: Model

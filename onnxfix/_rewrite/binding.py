@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxfix._graph.operands import Operands
-from onnxfix._rewrite import Label
-from onnxfix._rewrite.builder import Builder, Outputs, Value
+from onnxfix._rewrite.builder import Builder, Outputs
 from onnxfix._rewrite.declining import Declined, require
-from onnxfix._rewrite.registry import Rule
+from onnxfix._rewrite.registry import Label, Rule
 from onnxfix._rewrite.signatures import Need, Parameter
+from onnxfix._rewrite.value import Value
 from onnxfix._support.errors import OnnxFixError
 
 

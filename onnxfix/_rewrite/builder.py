@@ -25,14 +25,14 @@ from onnxfix._rewrite.declining import Declined, require
 from onnxfix._rewrite.value import Value
 from onnxfix._support.limits import RULE_CONSTANT_ELEMENTS
 
-__all__ = ["Builder", "Outputs", "Value", "Workspace"]
-
 Outputs = Sequence[Value | None]
 # A result of up to this many elements, or no larger than its operands, is computed now instead of in the model.
 _FOLDED_ELEMENTS = 1 << 16
 
 
 class Results(list[Value | None]):
+    """The outputs of a node that was emitted again."""
+
     @property
     def first(self) -> Value:
         assert self[0]
@@ -61,10 +61,11 @@ class Workspace:
 
 
 class Builder:
-    """`g.Relu(x)` emits a node in the rules' opset. Keywords are attributes, or inputs by their ONNX names.
+    """Writes the nodes that replace one node.
 
-    Python literals and arrays become constants of the type that the operator expects. Whatever can be computed at
-    once becomes a constant too, so one formula serves static and dynamic sizes.
+    `g.Relu(x)` emits a node in the rules' opset. Keywords are attributes, or inputs by their ONNX names.
+    Python literals and arrays become constants of the type that the operator expects. Whatever can be computed at once
+    becomes a constant too, so one formula serves static and dynamic sizes.
     """
 
     def __init__(self, space: Workspace, node: Node, refused_type: int | None = None, is_nested: bool = False) -> None:

@@ -15,11 +15,10 @@ from onnxfix._graph.edits import without_trailing
 from onnxfix._graph.facts import UNKNOWN, Fact
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite import Label
 from onnxfix._rewrite.cases import Case, Fed
 from onnxfix._rewrite.driver import legalize
 from onnxfix._rewrite.patch import Goal
-from onnxfix._rewrite.registry import Rule, Stage
+from onnxfix._rewrite.registry import Label, Rule, Stage
 from onnxfix._support.wording import counted
 from onnxfix._targets import catalogue
 from onnxfix._targets.target import Target

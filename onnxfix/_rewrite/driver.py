@@ -24,6 +24,8 @@ from onnxfix._targets.objections import Problem, is_allowed, missing_kernels
 
 @dataclass
 class Legalized:
+    """What the driver made of a model."""
+
     model: Model
     blockers: list[Problem]
     rewrites: list[tuple[Node, Patch]]

@@ -11,10 +11,10 @@ from onnxfix._graph.edits import prune
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._graph.operands import Operands
-from onnxfix._rewrite import Builder, Outputs, Value
-from onnxfix._rewrite.builder import Workspace
+from onnxfix._rewrite.builder import Builder, Outputs, Workspace
 from onnxfix._rewrite.declining import Declined
 from onnxfix._rewrite.patch import Patch
+from onnxfix._rewrite.value import Value
 
 
 class Editor(Builder):

@@ -20,6 +20,8 @@ CONVERSION = "opset"
 
 @dataclass(frozen=True)
 class Goal:
+    """What the driver is asked for: an opset, a target, and the rules that it may use."""
+
     opset: int
     target: Target
     allowed_ops: Collection[str] = ()

@@ -106,6 +106,8 @@ class Rule:
 
 @dataclass
 class Registry:
+    """All the rules."""
+
     lowerings: list[Rule] = field(default_factory=list)
     # The rules that only a pass applies.
     rewrites: list[Rule] = field(default_factory=list)

@@ -50,6 +50,8 @@ _Continuation = Callable[[Node, bool], Patch]
 
 @dataclass
 class Search:
+    """The depth-first search for one node's replacement."""
+
     goal: Goal
     space: Workspace
     index: LiveIndex

@@ -22,6 +22,8 @@ from onnxfix._rewrite.value import Value
 
 
 class Need(enum.Enum):
+    """What a rule's parameter is filled with."""
+
     FIRST_INPUT = enum.auto()
     ALL_INPUTS = enum.auto()
     TENSOR = enum.auto()
@@ -39,6 +41,8 @@ class Need(enum.Enum):
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of a rule's function."""
+
     name: str
     need: Need
     default: Any = None

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class Value:
-    """A property that cannot be answered declines the rule."""
+    """A tensor as a rule sees it, with arithmetic that emits nodes.
+
+    A property that cannot be answered declines the rule.
+    """
 
     # Makes numpy hand `array * value` to the methods below.
     __array_ufunc__ = None

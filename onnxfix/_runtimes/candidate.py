@@ -12,6 +12,8 @@ from onnxfix._graph.ir import Model
 
 @dataclass(frozen=True)
 class Expectation:
+    """The inputs of one run, and the outputs that it should give."""
+
     # By the model's own names, in its own types.
     feed: Mapping[str, Any]
     # In the order of the model's outputs; None where the right outputs are not known.
@@ -20,6 +22,8 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model for a runtime to try, with the answers that it should give."""
+
     model: Model
     examples: Sequence[Expectation]
     tolerance: Tolerance

@@ -64,6 +64,8 @@ class _Pipe(io.RawIOBase):
 
 
 class Channel:
+    """The pipes to one server process, with deadlines."""
+
     def __init__(self, transport: Transport, patience: float) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the channel)
         try:

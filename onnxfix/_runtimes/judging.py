@@ -36,6 +36,8 @@ _TIPPED = 10
 
 @dataclass(frozen=True)
 class Judgement:
+    """Whether a runtime got a model right."""
+
     # None where the runtime got the model right, as far as could be seen.
     symptom: Symptom | None
     # The runtime's own words, or how its outputs differ.
@@ -48,6 +50,8 @@ class Judgement:
 
 
 class Judge:
+    """Runs models in a runtime, and compares its outputs with the right ones."""
+
     def __init__(self, runtime: Runtime, options: Options) -> None:
         self.runtime = runtime
         self.seconds = options.time_limit

@@ -17,6 +17,8 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Output(NamedTuple):
+    """One output of the model, as an adapter is told of it."""
+
     name: str
     rank: Optional[int]
 

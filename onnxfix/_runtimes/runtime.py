@@ -41,6 +41,8 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Symptom(enum.Enum):
+    """A way in which a runtime fails."""
+
     REFUSED = "refused"
     CRASHED = "crashed"
     HUNG = "hung"
@@ -49,6 +51,8 @@ class Symptom(enum.Enum):
 
 @dataclass(frozen=True)
 class Answer:
+    """What a runtime did with a model, before any output is compared."""
+
     # None where the runtime took the model. It never knows that it is WRONG.
     symptom: Symptom | None
     said: str = ""
@@ -57,6 +61,8 @@ class Answer:
 
 
 class Runtime:
+    """A real runtime, behind one connection that serves a whole run."""
+
     def __init__(self, channel: Channel, adapter: ModuleType, title: str, release: str, seconds: float) -> None:
         self._channel = channel
         self._seconds = seconds

@@ -21,6 +21,8 @@ IMAGE = Fact(dtypes.FLOAT, SHAPE)
 
 @dataclass(frozen=True)
 class Versions:
+    """The opset and the IR version of a file."""
+
     opset: int
     ir_version: int
 

@@ -28,6 +28,8 @@ _HOST = re.compile(r"(ssh://)?(\w[\w.@+-]*@)?[\w\[:][\w.:%\[\]-]*")
 
 @dataclass(frozen=True)
 class Transport:
+    """The command that starts the process which holds a runtime."""
+
     words: tuple[str, ...]
     # Where the runtime is, for messages: "in /opt/env/bin/python on jetson".
     place: str

@@ -31,6 +31,8 @@ _in_child = False
 
 
 class Crashed(Exception):
+    """The child process died or hung."""
+
     def __init__(self, how: str, timed_out: bool = False) -> None:
         super().__init__(how)
         self.timed_out = timed_out

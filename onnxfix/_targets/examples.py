@@ -30,6 +30,8 @@ _HALVES = re.compile(r"(\bfloat16(?:\[[^\]]*\])?\s*\w*\s*=?\s*\{)([-+\w.,\s]*(?:
 
 @dataclass(frozen=True)
 class Example:
+    """The model that shows a restriction, with inputs for it."""
+
     model: ModelProto
     inputs: dict[str, Array]
 

@@ -159,6 +159,8 @@ _SYNTAX = (
 
 @dataclass(frozen=True)
 class Expression:
+    """The `when` of a restriction."""
+
     text: str
 
     def holds(self, node: Subject) -> bool:

@@ -18,7 +18,10 @@ Table = Mapping[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Each field but `name` and `settings` is a key of the family's file."""
+    """A runtime product with all its releases, as its data states it.
+
+    Each field but `name` and `settings` is a key of the family's file.
+    """
 
     name: str
     # What every release starts from: the other keys, which are those of any target file.

@@ -26,6 +26,8 @@ _IR_VERSION_OF_TYPES = {9: "float8", 10: "int4", 11: "float4", 12: "e8m0", 13: "
 
 @dataclass(frozen=True)
 class Objection:
+    """Why a target refuses a node, and what could help."""
+
     why: str
     advice: str = ""
     # The element type at fault, where computing in another one would help.

@@ -6,6 +6,8 @@ import enum
 
 
 class Remedies(enum.StrEnum):
+    """Which rewrites may answer an objection."""
+
     ANY = "any"
     # None that loses precision.
     EXACT = "exact"

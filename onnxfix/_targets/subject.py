@@ -24,6 +24,8 @@ _FORMER_NAMES = {(op, new): old for (op, old), new in MOVED.items()}
 
 
 class Subject(Operands):
+    """A node as a restriction's conditions see it: its operands, and its place in the graph."""
+
     def __init__(self, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> None:
         super().__init__(node, facts)
         self.index = index

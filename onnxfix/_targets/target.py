@@ -42,6 +42,8 @@ class Restriction:
 
 
 class Language(enum.Enum):
+    """The language of a usage line, which decides how its values are quoted."""
+
     SHELL = "shell"
     PYTHON = "python"
 
@@ -62,7 +64,7 @@ class Usage:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """docs/target-files.md describes each setting."""
+    """What a runtime accepts, as data. docs/target-files.md describes each setting."""
 
     name: str = field(metadata=DERIVED)
     family: str = field(metadata=DERIVED)

@@ -18,6 +18,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class InputAxis(NamedTuple):
+    """One axis of one input tensor."""
+
     tensor: str
     position: int
 
@@ -37,6 +39,8 @@ class DynamicSize:
 
 
 class DynamicAxes:
+    """The axes that the caller declares dynamic."""
+
     def __init__(self, declared: Any, call: Call) -> None:
         if not isinstance(declared, Mapping):
             raise InputError(f"dynamic_axes takes a dict, as in {{'image': {{0: 'batch'}}}}, not {declared!r}.")

@@ -23,6 +23,8 @@ _CACHE_KEYS = ("cache", "cache_params", "past_key_values")
 
 
 class Call:
+    """A call of a module, as a function from named tensors to named tensors."""
+
     def __init__(
         self,
         module: Any,

@@ -59,6 +59,8 @@ def require_symbolic(model: Model, axes: DynamicAxes) -> None:
 
 
 class OtherSizes:
+    """The check that the sizes declared dynamic are dynamic in an export."""
+
     def __init__(self, call: Call, example: Tensors, axes: DynamicAxes, options: Options) -> None:
         self._call = call
         self._example = example

@@ -5,18 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import map_graphs, prune_orphans
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.tensor import Tensor
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.errors import brief
-from onnxfix._support.isolation import Crashed
-from onnxfix._support.limits import FOLDED_GROWTH_BYTES, SINGLE_FILE_BYTES
-from onnxfix._support.wording import counted
-from onnxfix._targets.objections import QUANTIZERS, node_objections
+from onnxfix._toolkit.graph import (
+    Fact,
+    Facts,
+    Graph,
+    Model,
+    Node,
+    Port,
+    Tensor,
+    dtypes,
+    facts_of,
+    map_graphs,
+    prune_orphans,
+    schemas,
+)
+from onnxfix._toolkit.numbers import Crashed
+from onnxfix._toolkit.passes import FOLDED_GROWTH_BYTES, SINGLE_FILE_BYTES, Context, Outcome, brief, counted
+from onnxfix._toolkit.targets import QUANTIZERS, node_objections
 
 from .no_ops import remove_identities
 from .simplify import run_onnxsim

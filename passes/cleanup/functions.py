@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.wording import counted
-from onnxfix._targets.objections import problems
+from onnxfix._toolkit.graph import Model
+from onnxfix._toolkit.passes import Context, Outcome, counted
+from onnxfix._toolkit.targets import problems
 
 from ..legalize import legalize_for_target
 from ..repair.inlining import inlined

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from onnxfix._graph.edits import map_graphs, prune, rename
-from onnxfix._graph.ir import Graph, Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.wording import counted
+from onnxfix._toolkit.graph import Graph, Model, map_graphs, prune, rename
+from onnxfix._toolkit.passes import Context, Outcome, counted
 
 
 def _size(graph: Graph) -> tuple[int, int]:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import map_nodes, without_trailing
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.wording import counted
+from onnxfix._toolkit.graph import Model, Node, map_nodes, schemas, without_trailing
+from onnxfix._toolkit.passes import Context, Outcome, counted
 
 
 def drop_omitted_inputs(model: Model, context: Context) -> Outcome | None:

@@ -7,16 +7,17 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxfix._files.save import exceeds_one_file
-from onnxfix._graph import schemas
-from onnxfix._graph.foreign import with_original_details
-from onnxfix._graph.ir import Model
-from onnxfix._graph.reading import read_model
-from onnxfix._graph.writing import write_model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.errors import InputError, brief
-from onnxfix._support.isolation import Crashed, isolated, time_limit
-from onnxfix._support.limits import FOLDED_GROWTH_BYTES, RUN_SECONDS
+from onnxfix._toolkit.graph import Model, read_model, schemas, with_original_details, write_model
+from onnxfix._toolkit.numbers import Crashed, isolated, time_limit
+from onnxfix._toolkit.passes import (
+    FOLDED_GROWTH_BYTES,
+    RUN_SECONDS,
+    Context,
+    InputError,
+    Outcome,
+    brief,
+    exceeds_one_file,
+)
 
 from ..repair import repair
 

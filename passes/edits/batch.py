@@ -8,19 +8,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import symbolic
-from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Port
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.symbolic import Dim
-from onnxfix._graph.tensor import Tensor
-from onnxfix._pipeline.edit_contract import BatchAxis, Batched, EditBlocked, EditContext, Edited
-from onnxfix._pipeline.options import Options
-from onnxfix._rewrite.rewriter import splice
-from onnxfix._support.errors import InputError, unknown_name
-from onnxfix._support.wording import counted, first_few
-from onnxfix._targets.objections import Problem
+from onnxfix._toolkit.graph import (
+    Dim,
+    Facts,
+    Graph,
+    Model,
+    Namer,
+    Operands,
+    Port,
+    Tensor,
+    facts_of,
+    map_graphs,
+    symbolic,
+)
+from onnxfix._toolkit.passes import (
+    BatchAxis,
+    Batched,
+    EditBlocked,
+    EditContext,
+    Edited,
+    InputError,
+    Options,
+    counted,
+    first_few,
+    splice,
+    unknown_name,
+)
+from onnxfix._toolkit.targets import Problem
 
 from ..repair.inlining import inlined
 from .batch_site import Batch

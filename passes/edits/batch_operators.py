@@ -7,9 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.ir import Node
-from onnxfix._graph.op_classes import BROADCASTING, SIZED_BY_VALUES
+from onnxfix._toolkit.graph import BROADCASTING, SIZED_BY_VALUES, Node, dtypes, symbolic
 
 from .batch_site import Mixed, NodeContext
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph import symbolic
-from onnxfix._graph.ir import Node
+from onnxfix._toolkit.graph import Node, symbolic
 
 from .batch_site import Mixed, NodeContext, Placement
 

@@ -8,13 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import symbolic
-from onnxfix._graph.edits import Namer
-from onnxfix._graph.inference import Facts
-from onnxfix._graph.ir import Node
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.symbolic import Dim, Shape
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import Dim, Facts, Namer, Node, Operands, Shape, Tensor, symbolic
 
 # The batch at which the new model's shapes are inferred. A prime, so that no other size is mistaken for it.
 TRIAL_BATCH = 251
@@ -39,7 +33,7 @@ class Placement:
 
 @dataclass
 class Batch:
-    """What all the nodes share."""
+    """The state of a model whose batch is being freed, which all its nodes share."""
 
     # In the old model.
     size: int

@@ -9,12 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnxfix._graph import symbolic
-from onnxfix._graph.facts import Fact, shapes_clash
-from onnxfix._graph.inference import Facts
-from onnxfix._graph.ir import Graph, Node
-from onnxfix._graph.op_classes import SHAPE_READERS
-from onnxfix._rewrite.patch import Patch
+from onnxfix._toolkit.graph import SHAPE_READERS, Fact, Facts, Graph, Node, shapes_clash, symbolic
+from onnxfix._toolkit.passes import Patch
 
 from .batch_operators import mended, require_apart, with_shared_operands
 from .batch_reshapes import RESHAPING, placements_after_reshape, reshaped
@@ -27,13 +23,15 @@ _SPARE_VISITS = 2000
 
 
 class Stuck(Exception):
+    """No choice of axes gets the samples past this node."""
+
     def __init__(self, node: Node, why: str) -> None:
         super().__init__(why)
         self.node = node
 
 
 class Walk:
-    """A place is a node's index, or for an input a negative number."""
+    """Follows the samples through a graph. A place is a node's index, or for an input a negative number."""
 
     def __init__(self, graph: Graph, batch: Batch, input_axes: Mapping[str, Sequence[int | None]]) -> None:
         """`input_axes` has, for each input, the axes that could hold the samples. None is an input that all share."""

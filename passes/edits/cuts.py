@@ -6,13 +6,8 @@ import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from onnxfix._graph.extract import between
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Port
-from onnxfix._pipeline.edit_contract import EditContext, Edited, Excerpt
-from onnxfix._support.errors import InputError
-from onnxfix._support.wording import counted, first_few
+from onnxfix._toolkit.graph import Fact, Graph, Model, Port, between, facts_of
+from onnxfix._toolkit.passes import EditContext, Edited, Excerpt, InputError, counted, first_few
 
 
 def cut(model: Model, context: EditContext) -> Edited | None:

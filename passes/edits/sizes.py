@@ -7,14 +7,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxfix._graph.edits import map_graphs
-from onnxfix._graph.facts import Fact, shapes_clash
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.symbolic import Dim, Shape
-from onnxfix._pipeline.edit_contract import EditContext, Edited, Narrower
-from onnxfix._pipeline.option_kinds import DYNAMIC
-from onnxfix._support.errors import InputError, unknown_name
+from onnxfix._toolkit.graph import Dim, Fact, Graph, Model, Node, Port, Shape, facts_of, map_graphs, shapes_clash
+from onnxfix._toolkit.passes import DYNAMIC, EditContext, Edited, InputError, Narrower, unknown_name
 
 
 def fix_sizes(model: Model, context: EditContext) -> Edited | None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfix._evaluate.float16.ranges import Ranges
-from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
+from onnxfix._toolkit.graph import Model, dtypes
+from onnxfix._toolkit.numbers import Ranges
+from onnxfix._toolkit.passes import Context, Outcome
 
 from .analysis import RangeAnalysis
 from .norms import find_norms, tensors_of

@@ -6,16 +6,10 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from onnxfix._evaluate.float16.operands import SINGLE_OR_HALF, short_shape_tensors
-from onnxfix._evaluate.float16.ranges import LARGEST, Ranges
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.op_classes import REARRANGE
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.patch import Patch
-from onnxfix._rewrite.rewriter import Rewriter, splice
+from onnxfix._toolkit.graph import REARRANGE, Model, Node, Operands, Tensor, facts_of
+from onnxfix._toolkit.numbers import LARGEST, SINGLE_OR_HALF, Ranges, short_shape_tensors
+from onnxfix._toolkit.passes import Patch, Rewriter, splice
+from onnxfix._toolkit.rules import Builder, Value
 
 from .hazards import Hazard
 
@@ -25,6 +19,8 @@ MOVERS = REARRANGE | {"Trilu"}
 
 @dataclass(eq=False)
 class Mitigation:
+    """A proposed rewrite that removes some float16 hazards."""
+
     hazards: list[Hazard]
     # By a node's first output: the nodes that take its place, in any opset.
     nodes: dict[str, list[Node]] = field(default_factory=dict)
@@ -45,6 +41,8 @@ class Mitigation:
 
 
 class RangeAnalysis:
+    """A model with the ranges that were measured on it."""
+
     def __init__(self, model: Model, ranges: Ranges, margin: float) -> None:
         """`margin` is how many times larger than measured a square or an exponential is taken to become."""
         self.model = model

@@ -7,21 +7,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.operands import halved, short_shape_tensors
-from onnxfix._evaluate.float16.ranges import LARGEST
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import Namer, prune, read_names, rename
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.op_classes import SHAPE_READERS
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import (
+    SHAPE_READERS,
+    Graph,
+    Model,
+    Namer,
+    Node,
+    Tensor,
+    dtypes,
+    facts_of,
+    prune,
+    read_names,
+    rename,
+)
+from onnxfix._toolkit.numbers import LARGEST, halved, short_shape_tensors
 
 # By a tensor's name and a type: the name of its version in that type.
 _Versions = dict[tuple[str, int], str]
 
 
 class Conversion:
-    """`model` is the result. `origins` maps its nodes to the old ones, by their first outputs."""
+    """The conversion of a model to float16.
+
+    `model` is the result. `origins` maps its nodes to the old ones, by their first outputs.
+    """
 
     def __init__(self, model: Model, kept: Collection[str]) -> None:
         self._facts = facts_of(model)

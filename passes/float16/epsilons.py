@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfix._evaluate.float16.ranges import SMALLEST, vanishes
-from onnxfix._graph.ir import Node
+from onnxfix._toolkit.graph import Node
+from onnxfix._toolkit.numbers import SMALLEST, vanishes
 
 from .analysis import MOVERS, Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind
@@ -14,6 +14,8 @@ from .hazards import Hazard, HazardKind
 
 @dataclass(frozen=True)
 class LostEpsilon:
+    """An epsilon that is 0 in float16, with the nodes that it was to guard."""
+
     guard: Node
     tensor: str
     epsilon: float

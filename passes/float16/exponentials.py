@@ -5,14 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnxfix._evaluate.float16.ranges import SMALLEST_NORMAL
-from onnxfix._graph.ir import Node
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.patterns import Match
-from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.cases import GraphCase
-from onnxfix._rewrite.declining import applies
-from onnxfix._rewrite.registry import rewrite
+from onnxfix._toolkit.cases import GraphCase
+from onnxfix._toolkit.graph import Node, Operands
+from onnxfix._toolkit.numbers import SMALLEST_NORMAL
+from onnxfix._toolkit.rules import Builder, Match, Value, applies, rewrite
 
 from .analysis import Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind, reaches

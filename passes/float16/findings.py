@@ -10,14 +10,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxfix._evaluate.float16.lockstep import Measurement
-from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import Namer, map_nodes
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Evidence, Outcome
-from onnxfix._support.wording import counted
-from onnxfix._targets.objections import Problem
+from onnxfix._toolkit.graph import Model, Namer, Node, dtypes, map_nodes
+from onnxfix._toolkit.numbers import FAILED, PASSED, Verdict, unchecked
+from onnxfix._toolkit.passes import Context, Evidence, Outcome, counted
+from onnxfix._toolkit.simulator import Measurement
+from onnxfix._toolkit.targets import Problem
 
 from .hazards import HazardKind
 from .keeping import Kept
@@ -48,6 +45,8 @@ def with_layer_names(model: Model, results: Collection[str]) -> tuple[Model, dic
 
 @dataclass(frozen=True)
 class Findings:
+    """What the float16 pass found, for the summary and the report."""
+
     mitigator: Mitigator
     context: Context
     kept: Kept

@@ -6,11 +6,11 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
-from onnxfix._graph.ir import Node
+from onnxfix._toolkit.graph import Node
 
 
 class HazardKind(enum.StrEnum):
-    """The values are those of the JSON report, and are nouns that can be counted."""
+    """What can go wrong in float16. The values are those of the JSON report, and are nouns that can be counted."""
 
     NORMALIZATION = "normalization"
     MASK = "mask"
@@ -25,6 +25,8 @@ class HazardKind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Hazard:
+    """One thing that would go wrong in float16, at one node."""
+
     kind: HazardKind
     node: Node
     why: str

@@ -8,15 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._evaluate.crashes import guarded
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._evaluate.float16.operands import index_arithmetic
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.ir import Graph, Node, Port
-from onnxfix._graph.op_classes import ROUNDING
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import ROUNDING, Array, Fact, Graph, Node, Port, Tensor, dtypes
+from onnxfix._toolkit.numbers import CannotRun, Evaluator, RunFailed, guarded, index_arithmetic
 
 from .analysis import Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind

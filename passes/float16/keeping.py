@@ -8,10 +8,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
-from onnxfix._evaluate.float16.operands import halved
-from onnxfix._graph.ir import Node
-from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._toolkit.graph import SHAPE_READERS, Node
+from onnxfix._toolkit.numbers import halved
+from onnxfix._toolkit.simulator import Measurement, Simulator
 
 from . import overflows
 from .analysis import RangeAnalysis
@@ -45,7 +44,10 @@ class Kept:
 
 
 class Float32Search:
-    """`kept` grows from step to step, and `measured` is the run with those nodes in float32."""
+    """The search for the nodes that must stay float32.
+
+    `kept` grows from step to step, and `measured` is the run with those nodes in float32.
+    """
 
     def __init__(self, analysis: RangeAnalysis, simulator: Simulator, all_in_half: Measurement) -> None:
         self._analysis = analysis

@@ -12,12 +12,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.ranges import SAFE
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import rename_node
-from onnxfix._graph.ir import Node
-from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import ORDERINGS, SHAPE_READERS, Node, Tensor, dtypes, rename_node
+from onnxfix._toolkit.numbers import SAFE
 
 from .analysis import MOVERS, Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind

@@ -6,14 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
-from onnxfix._evaluate.float16.ranges import Range
-from onnxfix._evaluate.tolerance import Tolerance
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context
-from onnxfix._rewrite.driver import legalize
-from onnxfix._rewrite.patch import Goal
-from onnxfix._targets.objections import problems
+from onnxfix._toolkit.graph import Model
+from onnxfix._toolkit.numbers import Range, Tolerance
+from onnxfix._toolkit.passes import Context, Goal, legalize
+from onnxfix._toolkit.simulator import Measurement, Simulator
+from onnxfix._toolkit.targets import problems
 
 from .analysis import Mitigation, RangeAnalysis, with_rewrites
 from .hazards import Hazard
@@ -26,7 +23,7 @@ _MOST_TRIES = 5
 
 
 class Mitigator:
-    """The model so far, what was measured on it, and the hazards that were rewritten."""
+    """Applies mitigations. It holds the model so far, what was measured on it, and the hazards that were cured."""
 
     def __init__(self, model: Model, context: Context, simulator: Simulator) -> None:
         self._context = context

@@ -6,17 +6,11 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfix._evaluate.compare import verify
-from onnxfix._evaluate.crashes import guarded
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._evaluate.float16.lockstep import Simulator
-from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Caveats
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.errors import VerificationError
-from onnxfix._targets.objections import problems
+from onnxfix._toolkit.graph import Model, Node, dtypes
+from onnxfix._toolkit.numbers import WHOLE_RTOL, CannotRun, Evaluator, RunFailed, guarded, verify
+from onnxfix._toolkit.passes import Caveats, Context, Outcome, VerificationError
+from onnxfix._toolkit.simulator import Simulator
+from onnxfix._toolkit.targets import problems
 
 from .analysis import RangeAnalysis
 from .conversion import Conversion

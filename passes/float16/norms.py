@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from onnxfix._evaluate.float16.ranges import LARGEST, SMALLEST, SMALLEST_NORMAL, vanishes
-from onnxfix._graph.ir import Model, Node
-from onnxfix._rewrite import Builder, Value
+from onnxfix._toolkit.graph import Model, Node
+from onnxfix._toolkit.numbers import LARGEST, SMALLEST, SMALLEST_NORMAL, vanishes
+from onnxfix._toolkit.rules import Builder, Value
 
 from .analysis import Mitigation, RangeAnalysis
 from .hazards import Hazard, HazardKind, reaches
@@ -34,6 +34,8 @@ class _Step:
 
 @dataclass(frozen=True)
 class Norm:
+    """A normalization that is spelled out with several nodes."""
+
     # The tensor that is squared.
     source: str
     # Empty where the reduction does the squaring.

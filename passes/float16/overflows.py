@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from onnxfix._evaluate.float16.ranges import SAFE
-from onnxfix._graph.ir import Node
-from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
+from onnxfix._toolkit.graph import ORDERINGS, SHAPE_READERS, Node
+from onnxfix._toolkit.numbers import SAFE
 
 from .analysis import MOVERS, RangeAnalysis
 from .hazards import reaches

@@ -7,13 +7,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfix._evaluate.float16.lockstep import Measurement, Simulator
-from onnxfix._evaluate.float16.ranges import WHOLE_RTOL
-from onnxfix._evaluate.tolerance import Tolerance
-from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._targets.objections import Problem
+from onnxfix._toolkit.graph import Model, dtypes
+from onnxfix._toolkit.numbers import WHOLE_RTOL, Tolerance
+from onnxfix._toolkit.passes import Context, Outcome
+from onnxfix._toolkit.simulator import Measurement, Simulator
+from onnxfix._toolkit.targets import Problem
 
 from . import NEAR_TIES
 from .epsilons import rewrite_epsilons

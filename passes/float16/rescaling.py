@@ -14,11 +14,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._evaluate.float16.ranges import SMALLEST_NORMAL
-from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Graph, Node
-from onnxfix._graph.op_classes import ORDERINGS, SHAPE_READERS
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import ORDERINGS, SHAPE_READERS, Graph, Node, Tensor, dtypes
+from onnxfix._toolkit.numbers import SMALLEST_NORMAL
 
 from . import overflows
 from .analysis import MOVERS, Mitigation, RangeAnalysis

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Caveats
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node, Port
-from onnxfix._graph.operands import Operands
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._pipeline.interface import Interface
-from onnxfix._support.errors import brief
+from onnxfix._toolkit.graph import Fact, Model, Node, Operands, Port, dtypes, facts_of
+from onnxfix._toolkit.passes import Caveats, Context, Interface, Outcome, brief
 
 from ..lower.ml.scores import ML
 

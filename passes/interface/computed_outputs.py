@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._pipeline.interface import Interface, SampleMap
+from onnxfix._toolkit.graph import Graph, Model, Namer, Node, map_graphs
+from onnxfix._toolkit.passes import Context, Interface, Outcome, SampleMap
 
 
 def compute_outputs(model: Model, context: Context) -> Outcome | None:

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import re
 
-from onnxfix._graph.edits import Namer, rename_clear
-from onnxfix._graph.ir import Graph, Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._pipeline.interface import Interface, SampleMap
-from onnxfix._support.errors import InputError, unknown_name
-from onnxfix._support.wording import first_few
+from onnxfix._toolkit.graph import Graph, Model, Namer, rename_clear
+from onnxfix._toolkit.passes import Context, InputError, Interface, Outcome, SampleMap, first_few, unknown_name
 
 # A counter, PyTorch's suffix on a commonplace variable, or a name made from a node's.
 _GENERATED = re.compile(

@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._graph.edits import prune_orphans
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._pipeline.interface import REMOVED_OUTPUT_PREFIX, Interface, SampleMap
-from onnxfix._support.errors import InputError, brief, unknown_name
+from onnxfix._toolkit.graph import Array, Model, dtypes, facts_of, prune_orphans
+from onnxfix._toolkit.passes import (
+    REMOVED_OUTPUT_PREFIX,
+    Context,
+    InputError,
+    Interface,
+    Outcome,
+    SampleMap,
+    brief,
+    unknown_name,
+)
 
 # A larger value cannot be handed over in the metadata, so its output stays.
 _RECORDED_ELEMENTS = 1 << 16

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Condition
-from onnxfix._graph.edits import Namer, rename_node
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._pipeline.contract import Context
-from onnxfix._pipeline.interface import Interface
+from onnxfix._toolkit.graph import Graph, Model, Namer, Node, Port, dtypes, rename_node
+from onnxfix._toolkit.passes import Context, Interface
+from onnxfix._toolkit.rules import Condition
 
 # For each type that a target may lack, the one that usually stands in for it.
 CARRIERS = {
@@ -30,6 +27,8 @@ _BITS_IN_A_FLOAT = 16
 
 @dataclass
 class Retyped:
+    """A graph whose inputs or outputs got other element types."""
+
     graph: Graph
     # The new type for each old one.
     changes: dict[int, int] = field(default_factory=dict)

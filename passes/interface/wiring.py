@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from onnxfix._graph.edits import Namer
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._support.wording import counted, first_few
-from onnxfix._targets.wiring import constant_uses, shared_constants, unread_inputs
+from onnxfix._toolkit.graph import Model, Namer, Node
+from onnxfix._toolkit.passes import Context, Outcome, counted, first_few
+from onnxfix._toolkit.targets import constant_uses, shared_constants, unread_inputs
 
 
 def copy_shared_constants(model: Model, context: Context) -> Outcome | None:

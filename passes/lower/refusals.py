@@ -1,6 +1,6 @@
 """Operators that no rule spells with others, and why. A test holds every newer operator to a rule or to this list."""
 
-from onnxfix._rewrite import refuse
+from onnxfix._toolkit.rules import refuse
 
 from .contrib.fused import MS
 from .ml.scores import ML

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import BOOL, F32, I64, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import BOOL, F32, I64, Case, GraphCase, const
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Outputs, Value, downgrade, require, upgrade
 
 from ..idioms import END, dim, from_front, scalar, take, vector
 

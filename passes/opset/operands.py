@@ -4,29 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.facts import shapes_clash
-from onnxfix._graph.ir import Graph
-from onnxfix._graph.shapes import listed, zero_hazards
-from onnxfix._rewrite import (
-    F16,
-    F32,
-    I8,
-    I32,
-    U8,
-    Builder,
-    Case,
-    Condition,
-    Declined,
-    Outputs,
-    Value,
-    const,
-    downgrade,
-    require,
-    upgrade,
-    weights,
-)
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F16, F32, I8, I32, U8, Case, GraphCase, const, weights
+from onnxfix._toolkit.graph import Graph, dtypes, listed, shapes_clash, zero_hazards
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, downgrade, require, upgrade
 
 from ..idioms import clip_bounds, dim, filled, reshape
 

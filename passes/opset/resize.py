@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._rewrite import F32, Builder, Case, Outputs, Value, const, downgrade, require, upgrade
+from onnxfix._toolkit.cases import F32, Case, const
+from onnxfix._toolkit.rules import Builder, Outputs, Value, downgrade, require, upgrade
 
 from ..lower.nn.resize import exact_scales
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxfix._rewrite import F32, Builder, Case, Value, downgrade, upgrade
+from onnxfix._toolkit.cases import F32, Case
+from onnxfix._toolkit.rules import Builder, Value, downgrade, upgrade
 
 from ..idioms import move_axis, reshape_like
 

@@ -1,6 +1,6 @@
 """The versions at which an operator kept its meaning, each read against the version before it."""
 
-from onnxfix._rewrite import unchanged
+from onnxfix._toolkit.rules import unchanged
 
 _REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 _CARRY_ANY_TYPE = (

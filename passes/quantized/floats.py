@@ -4,16 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Burden, Caveats, Cost
-from onnxfix._graph.dtypes import FLOAT, Array
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Declined, Outputs, Value, applies, require
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter, Rewritten, richer_opsets
-from onnxfix._support.wording import tally
+from onnxfix._toolkit.graph import FLOAT, Array, Model, Node, dtypes, facts_of
+from onnxfix._toolkit.passes import Caveats, Context, Cost, Editor, Outcome, Rewriter, Rewritten, richer_opsets, tally
+from onnxfix._toolkit.rules import Burden, Declined, Outputs, Value, applies, require
 
 from ..idioms import take, widened
 from ..lower.contrib.fused import padded_inputs

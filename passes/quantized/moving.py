@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Node
-from onnxfix._graph.op_classes import SELECT
-from onnxfix._rewrite import Value
-from onnxfix._rewrite.editor import Editor
+from onnxfix._toolkit.graph import SELECT, Node, dtypes
+from onnxfix._toolkit.passes import Editor
+from onnxfix._toolkit.rules import Value
 
 # Quantizers leave a Resize on the integers too, although it may interpolate.
 _MOVERS = SELECT | {"Resize"}

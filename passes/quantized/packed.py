@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._rewrite import Builder, Outputs, Value, require
+from onnxfix._toolkit.graph import Array, dtypes
+from onnxfix._toolkit.rules import Builder, Outputs, Value, require
 
 from ..lower.contrib.fused import MS, padded_inputs
 

@@ -6,16 +6,10 @@ the quantizers. It also keeps the one step that the check allows apart from ever
 
 from __future__ import annotations
 
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Label
-from onnxfix._rewrite.driver import legalize
-from onnxfix._rewrite.patch import CONVERSION, Goal
-from onnxfix._rewrite.registry import rules
-from onnxfix._support.wording import tally
-from onnxfix._targets import catalogue
-from onnxfix._targets.objections import is_allowed
+from onnxfix._toolkit.graph import Model, Node, facts_of
+from onnxfix._toolkit.passes import CONVERSION, Context, Goal, Outcome, legalize, tally
+from onnxfix._toolkit.rules import Label, rules
+from onnxfix._toolkit.targets import catalogue, is_allowed
 
 _PER_AXIS_OPSET = 13
 # Where the operators that may have a scale for each channel have it.

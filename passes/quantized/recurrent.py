@@ -6,13 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Caveats
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Builder, Burden, Declined, Outputs, Value, require
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
+from onnxfix._toolkit.graph import Model, dtypes
+from onnxfix._toolkit.passes import Caveats, Context, Editor, Outcome, Rewriter, richer_opsets
+from onnxfix._toolkit.rules import Builder, Burden, Declined, Outputs, Value, require
 
 from ..idioms import concat, dim, filled, flip, take
 from ..lower.contrib.fused import MS, padded_inputs

@@ -10,16 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import INT8, UINT8, Array
-from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.operands import Operands
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Declined, Outputs, Value, applies
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
-from onnxfix._support.wording import tally
-from onnxfix._targets.objections import QUANTIZERS, node_objections
+from onnxfix._toolkit.graph import INT8, UINT8, Array, Model, Node, Operands, dtypes
+from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, richer_opsets, tally
+from onnxfix._toolkit.rules import Declined, Outputs, Value, applies
+from onnxfix._toolkit.targets import QUANTIZERS, node_objections
 
 from ..idioms import reshape
 from .moving import interpolates, is_mover, moved, whole_part, writes_zeros

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._graph.ir import Model
+from onnxfix._toolkit.graph import Model
 
 from .declarations import repair_declarations, repair_input_sizes
 from .exporter_faults import repair_exporter_faults

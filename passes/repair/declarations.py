@@ -5,13 +5,20 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.facts import Fact, shapes_clash
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Port
-from onnxfix._graph.symbolic import Dim, declared_size
-from onnxfix._support.errors import InputError
+from onnxfix._toolkit.graph import (
+    Dim,
+    Fact,
+    Graph,
+    Model,
+    Namer,
+    Port,
+    declared_size,
+    facts_of,
+    map_graphs,
+    schemas,
+    shapes_clash,
+)
+from onnxfix._toolkit.passes import InputError
 
 from .wording import some
 

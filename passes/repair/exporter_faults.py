@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph.edits import Namer, map_graphs, prune_orphans
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.shapes import listed
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import (
+    Graph,
+    Model,
+    Namer,
+    Node,
+    Operands,
+    Tensor,
+    facts_of,
+    listed,
+    map_graphs,
+    prune_orphans,
+)
 
 from .wording import some
 

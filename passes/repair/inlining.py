@@ -8,15 +8,23 @@ from typing import NamedTuple
 
 from onnx import FunctionProto
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import Namer, instantiate, map_nodes, rename, without_trailing
-from onnxfix._graph.functions import body_for
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.reading import copy_without, standard_domain
-from onnxfix._graph.tensor import Tensor
-from onnxfix._support.errors import InputError
-from onnxfix._support.limits import INLINED_NODES, SUBGRAPH_DEPTH
-from onnxfix._targets.objections import is_allowed
+from onnxfix._toolkit.graph import (
+    Graph,
+    Model,
+    Namer,
+    Node,
+    Tensor,
+    body_for,
+    copy_without,
+    instantiate,
+    map_nodes,
+    rename,
+    schemas,
+    standard_domain,
+    without_trailing,
+)
+from onnxfix._toolkit.passes import INLINED_NODES, SUBGRAPH_DEPTH, InputError
+from onnxfix._toolkit.targets import is_allowed
 
 from .structure import repair_structure
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxfix._graph import schemas
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.ir import Node
-from onnxfix._rewrite.registry import rules
+from onnxfix._toolkit.graph import Fact, Node, schemas
+from onnxfix._toolkit.rules import rules
 
 
 def fitting_opsets(node: Node) -> list[int]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._graph.edits import map_nodes
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Model, Node
+from onnxfix._toolkit.graph import Facts, Model, Node, facts_of, map_nodes
 
 from .wording import some
 

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import map_nodes, without_trailing
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.operands import MOVED
-from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite.driver import to_one_opset
-from onnxfix._support.errors import InputError, UnsupportedError
-from onnxfix._support.wording import counted
+from onnxfix._toolkit.graph import (
+    MOVED,
+    Facts,
+    Graph,
+    Model,
+    Node,
+    Tensor,
+    facts_of,
+    map_nodes,
+    schemas,
+    without_trailing,
+)
+from onnxfix._toolkit.passes import InputError, UnsupportedError, counted, to_one_opset
 
 from .meanings import change_of_meaning, fits, fitting_opsets
 from .wording import ambiguous, some

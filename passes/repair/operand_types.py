@@ -7,11 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import Namer
-from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.tensor import Tensor
+from onnxfix._toolkit.graph import Facts, Graph, Model, Namer, Node, Port, Tensor, dtypes, facts_of, schemas
 
 from .node_forms import in_one_opset
 from .wording import ambiguous, some

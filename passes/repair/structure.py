@@ -6,9 +6,8 @@ import collections
 from collections.abc import MutableMapping
 from dataclasses import replace
 
-from onnxfix._graph.edits import Namer, map_graphs
-from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._support.errors import InputError
+from onnxfix._toolkit.graph import Graph, Model, Namer, Node, Port, map_graphs
+from onnxfix._toolkit.passes import InputError
 
 from .wording import ambiguous, some
 

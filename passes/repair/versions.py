@@ -7,12 +7,8 @@ from dataclasses import replace
 
 import onnx
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import Namer, map_nodes
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model
-from onnxfix._graph.reading import copy_without
-from onnxfix._support.errors import UnsupportedError
+from onnxfix._toolkit.graph import Model, Namer, copy_without, facts_of, map_nodes, schemas
+from onnxfix._toolkit.passes import UnsupportedError
 
 from .meanings import change_of_meaning, fitting_opsets
 from .wording import ambiguous, some

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxfix._support.errors import UnsupportedError
+from onnxfix._toolkit.passes import UnsupportedError
 
 
 def some(names: Sequence[str]) -> str:

@@ -7,15 +7,10 @@ import operator
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.builder import Outputs
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
-from onnxfix._support.wording import counted
-from onnxfix._targets.importers import import_faults, is_raw_source, needed_at_import
+from onnxfix._toolkit.graph import Model, dtypes
+from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, counted, richer_opsets
+from onnxfix._toolkit.rules import Builder, Outputs, Value
+from onnxfix._toolkit.targets import import_faults, is_raw_source, needed_at_import
 
 
 def restate_sizes(model: Model, context: Context) -> Outcome | None:

@@ -22,7 +22,7 @@ def test_a_plain_repair_imports_only_what_it_uses(tmp_path):
         "onnxsim",
         "tomlkit",
         "onnxfix._runtimes.runtime",
-        "onnxfix._evaluate.float16.lockstep",
+        "onnxfix._float16.lockstep",
         "onnxfix.passes.sizes.data_dependent.flow",
     }
     assert not unused & imported

@@ -21,7 +21,7 @@ from onnxfix._targets import catalogue, families
 MESSAGES = tomllib.loads((ROOT / "tests" / "data" / "messages.toml").read_text())
 
 
-def findings(log):
+def diagnose(log):
     return Diagnosis(log).findings()
 
 
@@ -37,7 +37,7 @@ def test_each_entry_has_a_message_here():
 @pytest.mark.parametrize("name", MESSAGES)
 def test_a_message_finds_its_entry_and_a_command_that_parses(name, monkeypatch):
     monkeypatch.setattr(knowledge, "restrictions_quoted_in", lambda log: ())
-    (finding,) = findings(MESSAGES[name])
+    (finding,) = diagnose(MESSAGES[name])
     assert finding.id == name
     if finding.command and finding.command.startswith("onnxfix "):
         require_usable(finding.command)
@@ -50,7 +50,7 @@ def test_the_message_of_every_restriction_is_explained():
     for restriction in rows.values():
         messages = restriction.row["message"]
         for message in [messages] if isinstance(messages, str) else messages:
-            findings = findings(f"{restriction.family.title}: {message.replace('...', ' 2 ')}")
+            findings = diagnose(f"{restriction.family.title}: {message.replace('...', ' 2 ')}")
             assert len(findings) == 1, message
             if findings[0].command:
                 require_usable(findings[0].command)
@@ -71,7 +71,7 @@ def test_the_message_of_every_restriction_is_explained():
     ],
 )
 def test_a_restriction_outweighs_a_family_of_messages_where_it_fits(message, cause):
-    (finding,) = findings(message)
+    (finding,) = diagnose(message)
     assert cause in finding.cause and " Or " not in finding.cause
 
 
@@ -86,29 +86,29 @@ def new_family(monkeypatch):
 
 
 def test_a_new_family_needs_only_its_own_data(new_family):
-    (finding,) = findings("fatal: Cannot  tile 17\nlanes!")
+    (finding,) = diagnose("fatal: Cannot  tile 17\nlanes!")
     assert finding.cause == "Pad: Acme 1.0 to 2.0 pads only even widths. Or Tile: Acme 1.0 to 2.0 tiles only rows."
     assert finding.command == "onnxfix model.onnx model.fixed.onnx --target acme:2.0"
 
 
 def test_a_missing_operator_is_looked_up_in_the_targets_data():
     log = "No importer registered for op: GridSample.\nNo importer registered for op: Acme. Attempting to import"
-    known, foreign = findings(log)
+    known, foreign = diagnose(log)
     assert "It is in TensorRT 8.5 to " in known.cause and known.target == "tensorrt:8.4"
     assert "No release that onnxfix knows has it" in foreign.cause
-    assert findings(f"TensorRT version: 7.2.3\n{log}")[0].target == "tensorrt:7.2"
-    assert findings(f"TensorRT version: 4.0.1\n{log}")[0].target == "tensorrt:5.1"
+    assert diagnose(f"TensorRT version: 7.2.3\n{log}")[0].target == "tensorrt:7.2"
+    assert diagnose(f"TensorRT version: 4.0.1\n{log}")[0].target == "tensorrt:5.1"
 
 
 def test_each_error_of_a_log_gets_its_own_node():
     log = """[TRT] In node 3 with name: /a/Tile and operator: Tile (importTile): UNSUPPORTED_NODE: repeats.is_weights()
         [TRT] In node 9 with name: /b/Det and operator: Det (checkDet): UNSUPPORTED_NODE: false"""
-    assert [(each.line, each.to_dict()["node"]) for each in findings(log)] == [(1, "/a/Tile"), (2, "/b/Det")]
+    assert [(each.line, each.to_dict()["node"]) for each in diagnose(log)] == [(1, "/a/Tile"), (2, "/b/Det")]
 
 
 def test_an_error_deep_in_a_verbose_log():
     chatter = "[V] [TRT] Tactic: 0x0000000000000001 Time: 0.01\n" * 20_000
-    (finding,) = findings(f"{chatter}[E] {MESSAGES['no-profile']}\n{chatter}")
+    (finding,) = diagnose(f"{chatter}[E] {MESSAGES['no-profile']}\n{chatter}")
     assert (finding.id, finding.line) == ("no-profile", 20_001)
 
 
@@ -155,12 +155,12 @@ def test_an_unknown_error_gets_its_node_and_the_next_steps(padded, cli):
 
 
 def test_the_short_form_of_the_add_graph_error_is_known():
-    assert [finding.id for finding in findings("attribute 'name' has the wrong type")] == ["add-graph"]
+    assert [finding.id for finding in diagnose("attribute 'name' has the wrong type")] == ["add-graph"]
 
 
 @pytest.mark.parametrize("case", json.loads((CASES / "cases.json").read_text()), ids=lambda case: case["name"])
 def test_the_error_of_each_case_is_known(case):
-    assert findings(case["consumer_error"])
+    assert diagnose(case["consumer_error"])
 
 
 LOG = """&&&& RUNNING TensorRT.trtexec [TensorRT v8001] # trtexec --onnx=nets/gen.onnx
@@ -197,7 +197,7 @@ def test_a_missing_argument_is_not_blamed_on_the_name(cli):
 
 
 def test_an_onnxruntime_ceiling_picks_the_release():
-    assert findings(MESSAGES["ir-version"])[0].command.endswith("--target onnxruntime:1.15")
+    assert diagnose(MESSAGES["ir-version"])[0].command.endswith("--target onnxruntime:1.15")
 
 
 def test_unknown_text_and_a_missing_file(cli):

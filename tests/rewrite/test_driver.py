@@ -8,10 +8,14 @@ from helpers import parse
 import onnxfix
 from onnxfix._files.load import load
 from onnxfix._graph import dtypes
-from onnxfix._rewrite import Builder, Burden, Condition, Label, Stage, Value, downgrade, lower, require, search
+from onnxfix._graph.caveats import Burden, Condition
+from onnxfix._rewrite import search
+from onnxfix._rewrite.builder import Builder
+from onnxfix._rewrite.declining import require
 from onnxfix._rewrite.driver import legalize
 from onnxfix._rewrite.patch import Goal
-from onnxfix._rewrite.registry import rules
+from onnxfix._rewrite.registry import Label, Stage, downgrade, lower, rules
+from onnxfix._rewrite.value import Value
 from onnxfix._support.bugs import InternalError
 from onnxfix._targets.catalogue import resolve
 from onnxfix._targets.objections import Objection

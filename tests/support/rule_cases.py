@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper, numpy_helper, shape_inference
 
 from onnxfix._graph import schemas
-from onnxfix._rewrite import Fed
+from onnxfix._rewrite.cases import Fed
 
 NEWEST_IN_ONNXRUNTIME = 28
 

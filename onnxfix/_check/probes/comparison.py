@@ -35,6 +35,8 @@ _LONG_AXIS_SLACK = 10
 
 
 class Agreement(enum.Enum):
+    """How the two sides of a region did on one probe."""
+
     AGREES = enum.auto()
     DIFFERS = enum.auto()
     # The original does not take the probe, or the rewrite states that it is not exact there.
@@ -47,6 +49,8 @@ class Agreement(enum.Enum):
 
 @dataclass(frozen=True)
 class ProbeOutcome:
+    """The result of one probe, with the difference or the reason."""
+
     result: Agreement
     difference: Difference | None = None
     reason: str = ""
@@ -64,7 +68,7 @@ class NewSideInvalid(Exception):
 
 
 class RegionComparison:
-    """The two sides of a trial, loaded. `feed` shows the types and ranks that they will be given."""
+    """The two sides of a region, loaded and ready for probes. `feed` shows the types and ranks to come."""
 
     def __init__(
         self,

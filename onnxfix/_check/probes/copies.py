@@ -32,7 +32,7 @@ _MOST_ELEMENTS = 1 << 26
 
 
 class Copies:
-    """`real` has the values that the model gave the region."""
+    """Makes copies of a region's inputs at other sizes. `real` has the values that the model gave the region."""
 
     def __init__(self, trial: Trial, real: Feed, seconds: float | None) -> None:
         self._trial = trial

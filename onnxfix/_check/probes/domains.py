@@ -21,6 +21,8 @@ _SAFE_MAGNITUDE = 100.0
 
 @dataclass(frozen=True)
 class Domain:
+    """The values that one input of a region may be given."""
+
     dtype: int
     bounds: Bounds
     # A size, an index or a scale: it is varied only a little.

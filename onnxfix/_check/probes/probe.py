@@ -17,7 +17,7 @@ _MODERATE_MAGNITUDE = 1e4
 
 
 class ProbeKind(enum.Enum):
-    """Each value completes "it differs on ..."."""
+    """What a probe aims at. Each value completes "it differs on ..."."""
 
     REAL = "the sample's values"
     NOISE = "noise"
@@ -68,6 +68,8 @@ _WAYS_OUT = {
 
 @dataclass(frozen=True)
 class Probe:
+    """One set of inputs for a region, chosen to expose one kind of fault."""
+
     kind: ProbeKind
     feed: Feed
 

@@ -34,7 +34,10 @@ def shares_sizes(model: Model) -> bool:
 
 
 class ReachableSizes:
-    """`samples` are inputs that the model ran on. `feed_in` makes others, or None for shapes that are ruled out."""
+    """Finds out whether a model can bring a region to given sizes.
+
+    `samples` are inputs that the model ran on. `feed_in` makes others, or None for shapes that are ruled out.
+    """
 
     def __init__(
         self,

@@ -42,7 +42,10 @@ _LONGEST_LOOP = 10_000
 
 
 class EdgeCaseSearch:
-    """`feeds` have the region's real inputs, one for each sample."""
+    """Searches edge values and sizes for an input on which a region's two sides differ.
+
+    `feeds` have the region's real inputs, one for each sample.
+    """
 
     def __init__(
         self, comparison: RegionComparison, feeds: Sequence[Feed], confirm: Confirm, names_shared: bool

@@ -26,6 +26,8 @@ from onnxfix._targets.target import Target
 
 @dataclass(frozen=True, eq=False)
 class ProbeModel:
+    """A probe as a model, with its inputs and right outputs."""
+
     probe: OperatorProbe
     model: Model
     feed: dict[str, Any]

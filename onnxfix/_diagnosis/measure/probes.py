@@ -37,6 +37,8 @@ Form = Mapping[str, str]
 
 @dataclass(frozen=True)
 class ProbeOperand:
+    """One input of a probe's node."""
+
     dtype: int
     shape: tuple[int, ...]
     # Repeated to fill the shape. Without any, it holds noise.
@@ -67,6 +69,8 @@ def _literal(value: float, dtype: int) -> str:
 
 @dataclass(frozen=True)
 class OperatorProbe:
+    """One way to use an operator, to be tried as a model of one node."""
+
     op: str
     opset: int
     inputs: tuple[ProbeOperand | None, ...] = ()

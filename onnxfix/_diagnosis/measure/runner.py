@@ -26,6 +26,8 @@ _FAILURES_IN_A_GROUP = 0.7
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What the runtime did with one probe."""
+
     # None where the runtime got it right.
     symptom: Symptom | None = None
     said: str = ""
@@ -88,6 +90,8 @@ def _entries(lines: list[str]) -> Iterator[tuple[str, ProbeResult]]:
 
 
 class ProbeRunner:
+    """Asks a runtime about many probes in few runs."""
+
     def __init__(self, judge: Judge, journal: Journal, tolerance: Tolerance) -> None:
         self.judge = judge
         self.results: dict[ProbeModel, ProbeResult] = {}

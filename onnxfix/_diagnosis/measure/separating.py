@@ -19,6 +19,8 @@ _ORDINARY_COST = 2
 
 @dataclass(frozen=True)
 class Cause:
+    """Traits that together tell some failing nodes from those that pass."""
+
     traits: tuple[Trait, ...]
     # The places, among the failing nodes, of those that it explains.
     explains: tuple[int, ...]

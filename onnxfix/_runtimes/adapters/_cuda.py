@@ -11,7 +11,7 @@ _CAPABILITY_MINOR = 76
 
 
 class Gpu:
-    """Nothing is freed: the process ends with the run."""
+    """The memory of an NVIDIA GPU. Nothing is freed: the process ends with the run."""
 
     def __init__(self) -> None:
         self._driver = ctypes.CDLL(_DRIVER)

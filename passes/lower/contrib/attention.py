@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, I32, I64, Builder, Case, Condition, Outputs, Value, const, lower, require, weights
+from onnxfix._toolkit.cases import F32, I32, I64, Case, const, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, lower, require
 
 from ...idioms import along, arange, concat, dim, move_axis, reshape, take, transpose
 from ..nn.attention import merge_heads, split_heads

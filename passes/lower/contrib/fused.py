@@ -5,8 +5,9 @@ ONNX has no schemas for them, so their inputs come as one list, and their defaul
 
 from __future__ import annotations
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, I32, Builder, Case, Outputs, Value, const, lower, require, weights
+from onnxfix._toolkit.cases import F32, I32, Case, const, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Outputs, Value, lower, require
 
 from ...idioms import arange, dim, move_axis, reshape, scalar
 

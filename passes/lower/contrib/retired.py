@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, Builder, Case, Condition, Value, lower, require
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F32, Case, GraphCase
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Value, lower, require
 
 from ...idioms import END, along, concat, take
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._graph import schemas
-from onnxfix._graph.edits import read_names
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.ir import Graph, Node, Port
-from onnxfix._rewrite import Builder, Outputs, Stage, Value, applies, lower
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import GraphCase
+from onnxfix._toolkit.graph import Fact, Graph, Node, Port, read_names, schemas
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower
 
 
 def _with_first_state(g: Builder, body: Graph, before: Port, position: int, result_position: int) -> Graph:

@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import rename
-from onnxfix._graph.ir import Graph
-from onnxfix._graph.operands import Operands
-from onnxfix._rewrite import F32, Builder, Case, Declined, Outputs, Value, applies, lower, require
-from onnxfix._rewrite.cases import GraphCase
-from onnxfix._support.limits import UNROLLED_NODES, UNROLLED_STEPS
+from onnxfix._toolkit.cases import F32, Case, GraphCase
+from onnxfix._toolkit.graph import Graph, Operands, dtypes, rename
+from onnxfix._toolkit.passes import UNROLLED_NODES, UNROLLED_STEPS
+from onnxfix._toolkit.rules import Builder, Declined, Outputs, Value, applies, lower, require
 
 from ...idioms import concat, take
 

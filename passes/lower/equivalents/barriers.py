@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.ir import Node
-from onnxfix._rewrite import F32, Builder, Burden, Case, Outputs, Stage, Value, applies, lower, weights
-from onnxfix._rewrite.cases import GraphCase
-from onnxfix._targets.predicates.values import bytes_behind
+from onnxfix._toolkit.cases import F32, Case, GraphCase, weights
+from onnxfix._toolkit.graph import Node, dtypes, schemas
+from onnxfix._toolkit.rules import Builder, Burden, Outputs, Stage, Value, applies, lower
+from onnxfix._toolkit.targets import bytes_behind
 
 from .operands import again, negated_twice, times_minus_one_twice
 

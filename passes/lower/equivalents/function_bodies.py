@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from onnx import FunctionProto
 
-from onnxfix._graph.facts import UNKNOWN
-from onnxfix._graph.functions import body_for
-from onnxfix._graph.writing import write_node
-from onnxfix._rewrite import F32, I64, Builder, Case, Declined, Outputs, Value, const, lower
+from onnxfix._toolkit.cases import F32, I64, Case, const
+from onnxfix._toolkit.graph import UNKNOWN, body_for, write_node
+from onnxfix._toolkit.rules import Builder, Declined, Outputs, Value, lower
 
 _OPS = """Bernoulli BlackmanWindow DynamicQuantizeLinear HammingWindow HannWindow LinearAttention
 NegativeLogLikelihoodLoss Pack SoftmaxCrossEntropyLoss Unpack"""

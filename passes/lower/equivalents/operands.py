@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.op_classes import BROADCASTING
-from onnxfix._rewrite import BOOL, F32, I32, Builder, Case, Outputs, Stage, Value, applies, const, lower, weights
+from onnxfix._toolkit.cases import BOOL, F32, I32, Case, const, weights
+from onnxfix._toolkit.graph import BROADCASTING, dtypes, schemas
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower
 
 _WINDOWED = ("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool")
 

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.op_classes import BROADCASTING, REDUCTIONS, UNARY, operators
-from onnxfix._graph.symbolic import Dim, Shape
-from onnxfix._rewrite import F32, Builder, Case, Declined, Outputs, Stage, Value, applies, lower, weights
+from onnxfix._toolkit.cases import F32, Case, weights
+from onnxfix._toolkit.graph import BROADCASTING, REDUCTIONS, UNARY, Dim, Shape, dtypes, operators, schemas
+from onnxfix._toolkit.rules import Builder, Declined, Outputs, Stage, Value, applies, lower
 
 from ...idioms import as_result, expanded, in_shape, static_shape
 from .operands import again, as_they_are

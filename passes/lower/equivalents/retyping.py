@@ -6,67 +6,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.dtypes import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32
-from onnxfix._rewrite import (
-    F16,
-    F64,
-    I8,
-    I32,
-    Builder,
-    Case,
-    Condition,
-    Label,
-    Outputs,
-    Stage,
-    Value,
-    applies,
-    lower,
-    weights,
+from onnxfix._toolkit.cases import F16, F64, I8, I32, Case, weights
+from onnxfix._toolkit.graph import (
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    dtypes,
+    operators,
+    schemas,
 )
+from onnxfix._toolkit.rules import Builder, Condition, Label, Outputs, Stage, Value, applies, lower
 
 from ...idioms import clip_bounds
 
 NARROWING = "float64 is computed in float32 where the target lacks it: about 7 digits remain, and numbers end at 3e38."
 
 # Their results can leave the range of an integer type.
-WRAPPING_OPS = frozenset(
-    [
-        "Abs",
-        "Add",
-        "Cast",
-        "CastLike",
-        "CumProd",
-        "CumSum",
-        "Einsum",
-        "Gemm",
-        "MatMul",
-        "Mul",
-        "Neg",
-        "Pow",
-        "PRelu",
-        "ReduceL1",
-        "ReduceProd",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Sub",
-    ]
+WRAPPING_OPS = operators(
+    """Abs Add Cast CastLike CumProd CumSum Einsum Gemm MatMul Mul Neg Pow PRelu ReduceL1 ReduceProd ReduceSum
+    ReduceSumSquare Sub"""
 )
 _INTEGER_MEANING = WRAPPING_OPS | {"Div", "Mod", "ReduceMean", "ReduceL2", "Resize"}
 # The type is part of what these compute.
-_TYPED = frozenset(
-    [
-        "BitCast",
-        "BitShift",
-        "BitwiseNot",
-        "Cast",
-        "CastLike",
-        "ConvInteger",
-        "DequantizePacked",
-        "MatMulInteger",
-        "Pack",
-        "Unpack",
-    ]
+_TYPED = operators(
+    """BitCast BitShift BitwiseNot Cast CastLike ConvInteger DequantizePacked MatMulInteger Pack Unpack"""
 )
 _QUANTIZED = frozenset({"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"})
 

@@ -8,8 +8,9 @@ import operator
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F16, F32, I32, I64, Builder, Case, Condition, Stage, Value, applies, const, lower, require
+from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, const
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Stage, Value, applies, lower, require
 
 from ...idioms import widened
 

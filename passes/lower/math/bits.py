@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import I8, I32, I64, U8, Builder, Case, Stage, Value, const, lower, require
+from onnxfix._toolkit.cases import I8, I32, I64, U8, Case, const
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Stage, Value, lower, require
 
 from ...idioms import clamp
 from ..equivalents.retyping import wrapped_like

@@ -6,11 +6,9 @@ import itertools
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import FLOAT
-from onnxfix._graph.patterns import Pattern
-from onnxfix._rewrite import F16, F32, I32, I64, Builder, Case, Condition, Outputs, Stage, Value, applies, const, lower
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, GraphCase, const
+from onnxfix._toolkit.graph import FLOAT, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Pattern, Stage, Value, applies, lower
 
 from ...idioms import truncated, widened
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import BOOL as BOOLEAN
-from onnxfix._graph.dtypes import FLOAT
-from onnxfix._rewrite import BOOL, F32, I64, Builder, Case, Condition, Stage, Value, applies, const, lower
+from onnxfix._toolkit.cases import BOOL, F32, I64, Case, const
+from onnxfix._toolkit.graph import FLOAT, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Stage, Value, applies, lower
 
 _SPECIAL = const([np.nan, np.inf, -np.inf, 1, 0])
 
@@ -122,7 +121,7 @@ def where_by_bounds(g: Builder, inputs: list[Value]) -> Value:
 def computed_mask(g: Builder, inputs: list[Value]) -> Value:
     """Store a boolean constant as floats, and compare those when the model runs."""
     computed = [value for value in inputs if value.known is None]
-    is_mask = [value.dtype == BOOLEAN and value.known is not None for value in inputs]
+    is_mask = [value.dtype == dtypes.BOOL and value.known is not None for value in inputs]
     applies(computed and any(is_mask))
     # Nothing is below itself. These zeros keep the comparison from being folded into a boolean constant again.
     numbers = computed[0].cast(dtypes.FLOAT)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import string
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, I64, Builder, Case, Outputs, Stage, Value, applies, lower, require, weights
+from onnxfix._toolkit.cases import F32, I64, Case, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower, require
 
 from ...idioms import (
     Length,

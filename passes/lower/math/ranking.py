@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import INT32, INT64
-from onnxfix._rewrite import F32, I32, Builder, Burden, Case, Condition, Outputs, Value, applies, lower
+from onnxfix._toolkit.cases import F32, I32, Case
+from onnxfix._toolkit.graph import INT32, INT64, dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Value, applies, lower
 
 from ...idioms import along, arange, concat, dim, extreme, take, widened
 

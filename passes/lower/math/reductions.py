@@ -6,24 +6,9 @@ import math
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.op_classes import REDUCTIONS
-from onnxfix._rewrite import (
-    F16,
-    F32,
-    I32,
-    I64,
-    Builder,
-    Burden,
-    Case,
-    Condition,
-    Outputs,
-    Value,
-    applies,
-    const,
-    lower,
-    require,
-)
+from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, const
+from onnxfix._toolkit.graph import REDUCTIONS, dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Value, applies, lower, require
 
 from ...idioms import END, arange, concat, dim, dims, extreme, filled, flip, largest_finite, scalar, take, widened
 

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.op_classes import REDUCTIONS
-from onnxfix._rewrite import F32, Builder, Case, Condition, Value, applies, lower
+from onnxfix._toolkit.cases import F32, Case
+from onnxfix._toolkit.graph import REDUCTIONS, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Value, applies, lower
 
 from ...idioms import as_result, in_shape, static_shape, transpose
 

@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, Builder, Case, Condition, Declined, Value, const, lower, require, weights
+from onnxfix._toolkit.cases import F32, Case, const, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Value, lower, require
 
 from ...idioms import arange, concat, dim, move_axis, number, reshape, take, transpose, widened
 

@@ -6,9 +6,9 @@ import itertools
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._rewrite import F32, I64, Builder, Case, Condition, Declined, Outputs, Value, lower, require, weights
+from onnxfix._toolkit.cases import F32, I64, Case, weights
+from onnxfix._toolkit.graph import Array, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, lower, require
 
 from ...idioms import concat
 from ..contrib.fused import MS

@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import FLOAT, INT64, Array
-from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite import F32, I32, I64, Builder, Case, Condition, Declined, Value, lower, require
+from onnxfix._toolkit.cases import F32, I32, I64, Case
+from onnxfix._toolkit.graph import FLOAT, INT64, Array, Tensor, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Value, lower, require
 
 from ...idioms import concat, dim, dims, filled, product, reshape, take
 from .scores import ML, listed

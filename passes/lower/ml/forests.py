@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph.dtypes import Array
-from onnxfix._rewrite import Builder, Declined, require
-from onnxfix._support.limits import UNROLLED_STEPS
+from onnxfix._toolkit.graph import Array
+from onnxfix._toolkit.passes import UNROLLED_STEPS
+from onnxfix._toolkit.rules import Builder, Declined, require
 
 from .scores import listed
 
@@ -38,7 +38,7 @@ _MEMBER_MODE = len(_MODES)
 
 @dataclass(frozen=True)
 class Forest:
-    """The nodes of all trees are numbered together. A leaf is its own child."""
+    """The trees of an ensemble, as arrays. The nodes of all trees are numbered together. A leaf is its own child."""
 
     roots: Array
     features: Array

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite import Builder, Condition, Declined, Value, require
+from onnxfix._toolkit.graph import Array, Tensor, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Value, require
 
 from ...idioms import concat
 

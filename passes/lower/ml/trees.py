@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Condition
-from onnxfix._graph.dtypes import INT32, Array
-from onnxfix._rewrite import F32, I64, Builder, Burden, Case, Outputs, Value, lower, require
-from onnxfix._rewrite.cases import const
+from onnxfix._toolkit.cases import F32, I64, Case, const
+from onnxfix._toolkit.graph import INT32, Array, dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Value, lower, require
 
 from ...idioms import dim, take, vector
 from .forests import Forest, Order, read_indexed, read_numbered

@@ -6,25 +6,10 @@ import math
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import (
-    F16,
-    F32,
-    I32,
-    I64,
-    Builder,
-    Case,
-    Condition,
-    Outputs,
-    Stage,
-    Value,
-    applies,
-    const,
-    lower,
-    require,
-    weights,
-)
-from onnxfix._targets.predicates.values import LARGEST_EXPONENT
+from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, const, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Stage, Value, applies, lower, require
+from onnxfix._toolkit.targets import LARGEST_EXPONENT
 
 from ...idioms import along, arange, clip_bounds, concat, dim, widened
 

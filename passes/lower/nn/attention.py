@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import BOOL, F16, F32, I64, Builder, Case, Condition, Outputs, Value, lower, require, weights
+from onnxfix._toolkit.cases import BOOL, F16, F32, I64, Case, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, lower, require
 
 from ...idioms import along, arange, concat, dim, dims, filled, number, reshape, take, transpose, widened
 

@@ -4,23 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import INT64
-from onnxfix._rewrite import (
-    F32,
-    Builder,
-    Burden,
-    Case,
-    Condition,
-    Outputs,
-    Stage,
-    Value,
-    applies,
-    const,
-    lower,
-    require,
-)
-from onnxfix._targets.predicates.values import RAISED
+from onnxfix._toolkit.cases import F32, Case, const
+from onnxfix._toolkit.graph import INT64, dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Stage, Value, applies, lower, require
+from onnxfix._toolkit.targets import RAISED
 
 from ...idioms import along, arange, clamp, dim, dims, move_axis, reshape, take, transpose, widened
 from ..contrib.fused import MS, padded_inputs

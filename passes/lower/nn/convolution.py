@@ -4,21 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._rewrite import (
-    F16,
-    F32,
-    Builder,
-    Case,
-    Condition,
-    Declined,
-    Outputs,
-    Stage,
-    Value,
-    applies,
-    lower,
-    weights,
-)
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F16, F32, Case, GraphCase, weights
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Stage, Value, applies, lower
 
 from ...idioms import END, along, concat, dims, filled, take, widened
 

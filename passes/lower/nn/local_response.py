@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 
-from onnxfix._rewrite import F32, Builder, Case, Condition, Value, lower
+from onnxfix._toolkit.cases import F32, Case
+from onnxfix._toolkit.rules import Builder, Condition, Value, lower
 
 from ...idioms import END, take, widened
 

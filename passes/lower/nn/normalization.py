@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F16, F32, Builder, Case, Condition, Outputs, Stage, Value, applies, lower, require, weights
+from onnxfix._toolkit.cases import F16, F32, Case, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Stage, Value, applies, lower, require
 
 from ...idioms import along, dim, dims, reshape, reshape_like, widened
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph.caveats import Condition
-from onnxfix._rewrite import F32, Builder, Case, Outputs, Value, applies, lower, require
+from onnxfix._toolkit.cases import F32, Case
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, applies, lower, require
 
 from ...idioms import along, arange, clamp, dim, dims, extreme, filled, product, reshape, take, vector, widened
 

@@ -5,22 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnxfix._rewrite import (
-    F32,
-    I32,
-    Builder,
-    Burden,
-    Case,
-    Condition,
-    Declined,
-    Outputs,
-    Value,
-    applies,
-    lower,
-    require,
-    weights,
-)
-from onnxfix._support.limits import UNROLLED_STEPS
+from onnxfix._toolkit.cases import F32, I32, Case, weights
+from onnxfix._toolkit.passes import UNROLLED_STEPS
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Declined, Outputs, Value, applies, lower, require
 
 from ...idioms import arange, concat, dim, filled, take, transpose
 

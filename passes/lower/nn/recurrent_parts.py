@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import schemas
-from onnxfix._rewrite import F32, Builder, Case, Outputs, Stage, Value, applies, lower, weights
-from onnxfix._targets.predicates.tensorrt import activations_by_direction
+from onnxfix._toolkit.cases import F32, Case, weights
+from onnxfix._toolkit.graph import schemas
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower
+from onnxfix._toolkit.targets import activations_by_direction
 
 from ...idioms import concat, take
 

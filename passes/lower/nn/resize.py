@@ -9,24 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.dtypes import FLOAT, INT64, Array
-from onnxfix._rewrite import (
-    F16,
-    F32,
-    I32,
-    Builder,
-    Case,
-    Condition,
-    Declined,
-    Outputs,
-    Value,
-    applies,
-    const,
-    lower,
-    require,
-)
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F16, F32, I32, Case, GraphCase, const
+from onnxfix._toolkit.graph import FLOAT, INT64, Array, dtypes, symbolic
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, applies, lower, require
 
 from ...idioms import END, along, arange, clamp, concat, dim, dims, reshape, take, widened
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph.dtypes import INT64
-from onnxfix._rewrite import F32, Builder, Case, Condition, Value, const, lower, require, weights
+from onnxfix._toolkit.cases import F32, Case, const, weights
+from onnxfix._toolkit.graph import INT64
+from onnxfix._toolkit.rules import Builder, Condition, Value, lower, require
 
 from ...idioms import (
     along,

@@ -6,7 +6,8 @@ import functools
 
 import numpy as np
 
-from onnxfix._rewrite import F32, Builder, Case, Outputs, Stage, Value, applies, lower, weights
+from onnxfix._toolkit.cases import F32, Case, weights
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower
 
 from ...idioms import take
 

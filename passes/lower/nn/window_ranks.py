@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxfix._rewrite import F32, Builder, Case, Stage, Value, applies, lower, weights
+from onnxfix._toolkit.cases import F32, Case, weights
+from onnxfix._toolkit.rules import Builder, Stage, Value, applies, lower
 
 # What each attribute says about an axis that the window leaves alone.
 _NEUTRAL = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0, "output_shape": 1}

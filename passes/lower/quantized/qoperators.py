@@ -8,24 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import (
-    BOOL,
-    F32,
-    I8,
-    I32,
-    U8,
-    Builder,
-    Case,
-    Condition,
-    Label,
-    Outputs,
-    Value,
-    const,
-    lower,
-    require,
-    weights,
-)
+from onnxfix._toolkit.cases import BOOL, F32, I8, I32, U8, Case, const, weights
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Label, Outputs, Value, lower, require
 
 from ...idioms import arange, dim, move_axis, reshape, reshape_like, widened
 from ..contrib.attention import MASK_FILTER, Scoring, attend_to_itself

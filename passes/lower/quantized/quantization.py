@@ -9,24 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._rewrite import (
-    F32,
-    I8,
-    U8,
-    Builder,
-    Burden,
-    Case,
-    Condition,
-    Outputs,
-    Stage,
-    Value,
-    applies,
-    const,
-    lower,
-    require,
-)
+from onnxfix._toolkit.cases import F32, I8, U8, Case, const
+from onnxfix._toolkit.graph import Array, dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Stage, Value, applies, lower, require
 
 from ...idioms import along, arange, dim, reshape, take, widened
 

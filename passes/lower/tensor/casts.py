@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import FLOAT
-from onnxfix._rewrite import BOOL, F32, I32, I64, Builder, Case, Value, applies, lower
+from onnxfix._toolkit.cases import BOOL, F32, I32, I64, Case
+from onnxfix._toolkit.graph import FLOAT, dtypes
+from onnxfix._toolkit.rules import Builder, Value, applies, lower
 
 from ...idioms import truncated
 from ..equivalents.retyping import wrapped_like

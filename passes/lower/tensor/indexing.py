@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Condition
-from onnxfix._graph.dtypes import INT64
-from onnxfix._rewrite import BOOL, F32, I32, I64, Builder, Case, Outputs, Value, applies, const, lower, require
+from onnxfix._toolkit.cases import BOOL, F32, I32, I64, Case, const
+from onnxfix._toolkit.graph import INT64, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, applies, lower, require
 
 from ...idioms import (
     along,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph.shapes import listed
-from onnxfix._rewrite import F32, I32, I64, Builder, Case, Value, applies, const, lower, require
+from onnxfix._toolkit.cases import F32, I32, I64, Case, const
+from onnxfix._toolkit.graph import listed
+from onnxfix._toolkit.rules import Builder, Value, applies, lower, require
 
 from ...idioms import END, Length, arange, concat, copies, dim, dims, filled, flip, take, vector
 

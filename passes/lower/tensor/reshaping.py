@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.shapes import listed, zero_hazards
-from onnxfix._graph.symbolic import Dim
-from onnxfix._rewrite import F32, Builder, Case, Condition, Declined, Outputs, Value, applies, lower, require
-from onnxfix._rewrite.cases import GraphCase
+from onnxfix._toolkit.cases import F32, Case, GraphCase
+from onnxfix._toolkit.graph import Dim, dtypes, listed, symbolic, zero_hazards
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, applies, lower, require
 
 from ...idioms import Length, as_result, dims, product, reshape, take, vector
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import INT64
-from onnxfix._rewrite import F32, I32, I64, Builder, Case, Condition, Outputs, Value, applies, lower, require
+from onnxfix._toolkit.cases import F32, I32, I64, Case
+from onnxfix._toolkit.graph import INT64, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, applies, lower, require
 
 from ...idioms import along, arange, clamp, dim, dims, extreme, product, reshape, reshape_like, widened
 from .indexing import flat_positions, flat_rows

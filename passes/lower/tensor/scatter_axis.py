@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, I32, I64, Builder, Burden, Case, Value, applies, lower, require
+from onnxfix._toolkit.cases import F32, I32, I64, Case
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Burden, Value, applies, lower, require
 
 from ...idioms import along, arange, concat, dim, dims, extreme, filled, from_front, take
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.shapes import listed
-from onnxfix._graph.tensor import Tensor
-from onnxfix._rewrite import F32, I64, Builder, Case, Outputs, Value, const, lower, require
+from onnxfix._toolkit.cases import F32, I64, Case, const
+from onnxfix._toolkit.graph import Tensor, dtypes, listed
+from onnxfix._toolkit.rules import Builder, Outputs, Value, lower, require
 
 from ...idioms import (
     END,

@@ -6,8 +6,9 @@ import itertools
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._rewrite import F32, I64, Builder, Case, Outputs, Stage, Value, applies, lower
+from onnxfix._toolkit.cases import F32, I64, Case
+from onnxfix._toolkit.graph import dtypes
+from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lower
 
 from ...idioms import END, Length, clamp, dim, from_front, scalar, take
 

@@ -6,8 +6,8 @@ up to one whose result has a fixed size again: a masked update, a reduction, or 
 
 from __future__ import annotations
 
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
+from onnxfix._toolkit.graph import Model
+from onnxfix._toolkit.passes import Context, Outcome
 
 _SELECTIONS = ("Compress", "NonMaxSuppression", "NonZero")
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.op_classes import BROADCASTING, UNARY
-from onnxfix._graph.sizes import Size
-from onnxfix._rewrite import Burden, Condition, Value, require
+from onnxfix._toolkit.graph import BROADCASTING, UNARY, Size, dtypes
+from onnxfix._toolkit.rules import Burden, Condition, Value, require
 
 from ...idioms import extreme, scalar
 from .flow import Flow, Results, handles

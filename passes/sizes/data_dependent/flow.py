@@ -7,11 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from onnxfix._graph.dtypes import INT32, Array
-from onnxfix._graph.op_classes import Operators, operators
-from onnxfix._graph.sizes import Size
-from onnxfix._rewrite import Value, require
-from onnxfix._rewrite.editor import Editor
+from onnxfix._toolkit.graph import INT32, Array, Operators, Size, operators
+from onnxfix._toolkit.passes import Editor
+from onnxfix._toolkit.rules import Value, require
 
 from ...idioms import dim, dims, product, reshape, take, vector
 from .padded import Padded, Rows
@@ -52,6 +50,8 @@ class SizeOperand:
 
 @dataclass
 class Flow:
+    """What is known about padded tensors and their counts, while the pass walks one graph."""
+
     g: Editor
     # By a NonMaxSuppression's output: how many of its first rows the model is expected to read.
     rows_read: Mapping[str, int]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph.dtypes import INT64
-from onnxfix._graph.symbolic import Dim
-from onnxfix._rewrite import Builder, Condition, Value, require
+from onnxfix._toolkit.graph import INT64, Dim
+from onnxfix._toolkit.rules import Builder, Condition, Value, require
 
 from ...idioms import concat, dim, dims, filled, number, product, reshape, scalar, take
 from ...lower.tensor.indexing import flat_rows

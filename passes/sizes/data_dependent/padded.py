@@ -9,9 +9,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from onnxfix._graph.dtypes import INT32, INT64
-from onnxfix._graph.sizes import Size
-from onnxfix._rewrite import Builder, Condition, Value, require
+from onnxfix._toolkit.graph import INT32, INT64, Size
+from onnxfix._toolkit.rules import Builder, Condition, Value, require
 
 from ...idioms import along, arange, clamp, concat, dim, filled, scalar, take
 
@@ -21,6 +20,8 @@ _COMPARED_ROWS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Rows:
+    """Which positions along a padded axis the real tensor has."""
+
     # A vector of booleans.
     kept: Value
     count: Size
@@ -34,6 +35,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Padded:
+    """A tensor whose length along one axis depends on the data, held at its greatest length."""
+
     value: Value
     axis: int
     rows: Rows

@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import INT32, INT64
-from onnxfix._graph.op_classes import RESHAPES
-from onnxfix._graph.sizes import Size
-from onnxfix._rewrite import Builder, Burden, Condition, Value, require
-from onnxfix._support.limits import UNROLLED_STEPS
+from onnxfix._toolkit.graph import INT32, INT64, RESHAPES, Size, dtypes
+from onnxfix._toolkit.passes import UNROLLED_STEPS
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Value, require
 
 from ...idioms import along, arange, concat, dim, dims, product, reshape, scalar, take, vector
 from .flow import Flow, Results, handles

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxfix._graph.dtypes import INT32
-from onnxfix._graph.sizes import Size
-from onnxfix._rewrite import Value, require
+from onnxfix._toolkit.graph import INT32, Size
+from onnxfix._toolkit.rules import Value, require
 
 from ...idioms import arange, dim, dims, number, product, reshape, scalar, vector
 from .flow import Flow, Results, SizeOperand, handles

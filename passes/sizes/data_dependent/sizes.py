@@ -14,13 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.dtypes import Array
-from onnxfix._graph.op_classes import REARRANGE
-from onnxfix._graph.sizes import Size
-from onnxfix._graph.values import elements as known_elements
-from onnxfix._rewrite import Builder, Value
-from onnxfix._rewrite.editor import Editor
+from onnxfix._toolkit.graph import REARRANGE, Array, Size, dtypes, symbolic
+from onnxfix._toolkit.graph import elements as known_elements
+from onnxfix._toolkit.passes import Editor
+from onnxfix._toolkit.rules import Builder, Value
 
 from ...idioms import take
 

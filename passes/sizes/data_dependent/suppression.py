@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._graph.dtypes import INT64
-from onnxfix._rewrite import Builder, Condition, Value
+from onnxfix._toolkit.graph import INT64
+from onnxfix._toolkit.rules import Builder, Condition, Value
 
 from ...idioms import along, arange, concat, dim, take
 

@@ -7,17 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.op_classes import SHAPE_READERS
-from onnxfix._graph.operands import Operands
-from onnxfix._graph.shape_tensors import size_operands
-from onnxfix._graph.sizes import Size
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite import Declined, Outputs, Value, require
-from onnxfix._rewrite.editor import Editor
-from onnxfix._rewrite.rewriter import Rewriter, richer_opsets
-from onnxfix._support.wording import tally
+from onnxfix._toolkit.graph import SHAPE_READERS, Model, Node, Operands, Size, facts_of, size_operands
+from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, richer_opsets, tally
+from onnxfix._toolkit.rules import Declined, Outputs, Value, require
 
 from ...idioms import dims, product, scalar, vector
 from . import computing, indexing, shaping

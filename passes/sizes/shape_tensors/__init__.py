@@ -8,16 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.caveats import Caveats, Condition
-from onnxfix._graph.ir import Model
-from onnxfix._pipeline.contract import Context, Outcome
-from onnxfix._rewrite.builder import Builder, Outputs
-from onnxfix._rewrite.declining import applies
-from onnxfix._rewrite.rewriter import Rewriter
-from onnxfix._support.wording import counted
-from onnxfix._targets.shape_tensors import size_faults, takes_operator, tensor_fault
-from onnxfix._targets.target import Target
+from onnxfix._toolkit.graph import Model, dtypes
+from onnxfix._toolkit.passes import Caveats, Context, Outcome, Rewriter, counted
+from onnxfix._toolkit.rules import Builder, Condition, Outputs, applies
+from onnxfix._toolkit.targets import Target, size_faults, takes_operator, tensor_fault
 
 from .integers import IntegerForms
 from .terms import Term, parts

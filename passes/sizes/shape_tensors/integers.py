@@ -14,9 +14,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import BOOL, DOUBLE, FLOAT, INT32, INT64, Array
-from onnxfix._rewrite import Declined, applies
+from onnxfix._toolkit.graph import DOUBLE, FLOAT, INT32, INT64, Array, dtypes
+from onnxfix._toolkit.rules import Declined, applies
 
 from .terms import COMPARISONS, CONSTANT, ELEMENT, Term, applied, constant, evaluated, maximum, minimum, parts
 
@@ -166,15 +165,17 @@ class IntegerForms:
     def of(self, term: Term) -> Term:
         applies(term.dtype not in dtypes.FLOATS)
         whole = self._ratio(term).top
-        return applied("Greater", whole, constant(0)) if term.dtype == BOOL else whole.cast(term.dtype)
+        return applied("Greater", whole, constant(0)) if term.dtype == dtypes.BOOL else whole.cast(term.dtype)
 
     def _restated(self, term: Term) -> _Ratio:
-        applies(term.dtype in (BOOL, INT32, INT64, FLOAT, DOUBLE))
+        applies(term.dtype in (dtypes.BOOL, INT32, INT64, FLOAT, DOUBLE))
         if term.op == CONSTANT:
             return _fraction(term.value) if term.dtype in dtypes.FLOATS else _whole(term.cast(INT64))
         if term.op == ELEMENT:
             applies(term.dtype not in dtypes.FLOATS)
-            return _whole(applied("Where", term, constant(1), constant(0)) if term.dtype == BOOL else term.cast(INT64))
+            return _whole(
+                applied("Where", term, constant(1), constant(0)) if term.dtype == dtypes.BOOL else term.cast(INT64)
+            )
         if term.op in ("Cast", "Ceil", "Floor", "Round"):
             return self._converted(term, term.operands[0])
         operands = [self._ratio(operand) for operand in term.operands]
@@ -204,7 +205,7 @@ class IntegerForms:
             applies(square.bottom.equals(1))
             return self._settled(term, _root(square.top), square.rounding is _Rounding.NONE)
         x = self._ratio(operand)
-        if term.dtype == BOOL:
+        if term.dtype == dtypes.BOOL:
             is_zero = _compared("Equal", x, _whole(constant(0)))
             return self._settled(term, _logical("Not", is_zero), x.rounding is not _Rounding.UNKNOWN)
         if term.op == "Cast" and not truncates:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import BOOL, INT64, Array
+from onnxfix._toolkit.graph import INT64, Array, dtypes
 
 CONSTANT = "constant"
 ELEMENT = "element"
@@ -109,12 +108,14 @@ def constant(value: Any, dtype: int = INT64) -> Term:
 
 
 def applied(op: str, *operands: Term, dtype: int = 0) -> Term:
-    dtype = dtype or (BOOL if op in COMPARISONS else operands[-1].dtype)
+    dtype = dtype or (dtypes.BOOL if op in COMPARISONS else operands[-1].dtype)
     if all(operand.op == CONSTANT for operand in operands):
         with np.errstate(all="ignore"):
             return constant(FUNCTIONS[op](*(operand.value for operand in operands)), dtype)
     signs = [operand.never_negative for operand in operands]
-    never_negative = dtype == BOOL or op == "Abs" or (op == "Max" and any(signs)) or (op in _KEEP_SIGN and all(signs))
+    never_negative = (
+        dtype == dtypes.BOOL or op == "Abs" or (op == "Max" and any(signs)) or (op in _KEEP_SIGN and all(signs))
+    )
     return Term(op, dtype, operands, never_negative=never_negative)
 
 

@@ -11,15 +11,20 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from onnxfix._graph import dtypes, symbolic
-from onnxfix._graph.dtypes import INT64, Array
-from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model, Node
-from onnxfix._graph.op_classes import REARRANGE, SIZED_BY_VALUES
-from onnxfix._graph.operands import Operands
-from onnxfix._rewrite import Declined, applies
-from onnxfix._targets.shape_tensors import tensor_fault
-from onnxfix._targets.target import Target
+from onnxfix._toolkit.graph import (
+    INT64,
+    REARRANGE,
+    SIZED_BY_VALUES,
+    Array,
+    Model,
+    Node,
+    Operands,
+    dtypes,
+    facts_of,
+    symbolic,
+)
+from onnxfix._toolkit.rules import Declined, applies
+from onnxfix._toolkit.targets import Target, tensor_fault
 
 from .terms import CONSTANT, ELEMENT, FUNCTIONS, Term, applied, constant, maximum, minimum
 

@@ -6,9 +6,8 @@ import functools
 
 import numpy as np
 
-from onnxfix._graph import dtypes
-from onnxfix._graph.dtypes import Array
-from onnxfix._rewrite import Builder, Value
+from onnxfix._toolkit.graph import Array, dtypes
+from onnxfix._toolkit.rules import Builder, Value
 
 from ...idioms import concat
 from .terms import CONSTANT, ELEMENT, Term

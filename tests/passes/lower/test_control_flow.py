@@ -7,7 +7,7 @@ from helpers import assert_same, entry, normal, ops, parse, run
 from onnxfix import UnsupportedError, apply_passes
 from onnxfix._files.load import load
 from onnxfix._graph.writing import write_model
-from onnxfix._rewrite import Builder
+from onnxfix._rewrite.builder import Builder
 from onnxfix._rewrite.driver import legalize
 from onnxfix._rewrite.patch import Goal
 from onnxfix._rewrite.registry import rules

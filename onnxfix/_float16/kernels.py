@@ -29,6 +29,8 @@ def widened(value: Any) -> Any:
 
 
 class Kernels:
+    """Runs single nodes in float32."""
+
     def __init__(self, model: Model, seconds: float | None) -> None:
         self._model = model
         self._facts = facts_of(model)

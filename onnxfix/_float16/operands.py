@@ -24,7 +24,7 @@ _MOST_SETTINGS = 1024
 
 
 class Halved(NamedTuple):
-    """Positions among a node's inputs and outputs."""
+    """The positions of a node's inputs and outputs that are float16 if the node is."""
 
     inputs: frozenset[int] = frozenset()
     outputs: frozenset[int] = frozenset()

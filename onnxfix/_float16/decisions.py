@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxfix._evaluate.evaluator import Feed
-from onnxfix._evaluate.float16.kernels import is_single
+from onnxfix._float16.kernels import is_single
 from onnxfix._graph.ir import Node
 from onnxfix._graph.op_classes import COMPARISONS, DECIDING, ROUNDING
 

@@ -17,19 +17,12 @@ import numpy as np
 
 from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
-from onnxfix._evaluate.float16.control import Both, run_loop, run_scan
-from onnxfix._evaluate.float16.decisions import (
-    MAGNIFICATIONS,
-    changes,
-    is_decision,
-    is_no_tie,
-    is_often_tipped,
-    magnified,
-)
-from onnxfix._evaluate.float16.kernels import Kernels, is_single, widened
-from onnxfix._evaluate.float16.operands import Halved, halved, index_arithmetic, short_shape_tensors
-from onnxfix._evaluate.float16.ranges import Ranges
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
+from onnxfix._float16.control import Both, run_loop, run_scan
+from onnxfix._float16.decisions import MAGNIFICATIONS, changes, is_decision, is_no_tie, is_often_tipped, magnified
+from onnxfix._float16.kernels import Kernels, is_single, widened
+from onnxfix._float16.operands import Halved, halved, index_arithmetic, short_shape_tensors
+from onnxfix._float16.ranges import Ranges
 from onnxfix._graph import schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
@@ -42,6 +35,8 @@ _Values = MutableMapping[str, Both]
 
 @dataclass
 class Measurement:
+    """What a run with float16's rounding showed: the ranges, the error, and where it arose."""
+
     # Of the float32 run.
     ranges: Ranges = field(default_factory=Ranges)
     # The largest difference at the outputs.
@@ -69,7 +64,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Simulator:
-    """The inputs to measure on, and how far the two runs may differ."""
+    """Runs models with float16's rounding, on fixed inputs and with a fixed tolerance."""
 
     feeds: Sequence[Feed]
     tolerance: Tolerance

@@ -24,6 +24,8 @@ _EXCERPT_STRIDE = 1_000_003
 
 @dataclass(frozen=True)
 class Range:
+    """The values that one tensor was measured to take."""
+
     # These two may be infinite.
     least: float
     most: float
@@ -61,7 +63,7 @@ class Range:
 
 
 class Ranges(dict[str, Range]):
-    """By tensor. One that was never computed, or is no float, has none."""
+    """The measured ranges, by tensor. One that was never computed, or is no float, has none."""
 
     def note(self, name: str, array: Array) -> None:
         if array.size:

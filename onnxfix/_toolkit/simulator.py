@@ -1,0 +1,7 @@
+"""The run with float16's rounding. It stands apart so that other repairs need not import it."""
+
+from onnxfix._float16.lockstep import Measurement, Simulator
+
+__all__ = [
+    "Measurement", "Simulator",
+]  # fmt: skip

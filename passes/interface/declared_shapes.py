@@ -1,0 +1,56 @@
+"""The shapes that a file declares, where a target would be misled by them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxfix._toolkit.graph import Graph, Model, Port, facts_of, map_graphs, shapes_clash
+from onnxfix._toolkit.passes import Context, Interface, Outcome, first_few
+from onnxfix._toolkit.targets import misleading_size_names
+
+from ..repair.declarations import confirmed_hints
+
+
+def correct_output_sizes(model: Model, context: Context) -> Outcome | None:
+    """A wrong declaration behind a custom operator shows only once that is lowered."""
+    if not context.original.domains or not context.allows(Interface.RESIZE):
+        return None
+    facts = facts_of(model)
+    wrong = [port.name for port in model.graph.outputs if shapes_clash(port.fact.shape, facts[port.name].shape)]
+    if not wrong:
+        return None
+    outputs = (
+        replace(port, fact=facts[port.name].declaration()) if port.name in wrong else port
+        for port in model.graph.outputs
+    )
+    graph = replace(model.graph, outputs=tuple(outputs))
+    return Outcome(model.with_graph(graph), f"corrected the declared shape of {first_few(wrong)}")
+
+
+def unname_sizes(model: Model, context: Context) -> Outcome | None:
+    misleading = misleading_size_names(context.target, model) if context.allows(Interface.RESIZE) else set()
+    if not misleading:
+        return None
+
+    def unnamed(port: Port) -> Port:
+        if port.fact.shape is None:
+            return port
+        shape = tuple(None if size in misleading else size for size in port.fact.shape)
+        return replace(port, fact=replace(port.fact, shape=shape))
+
+    def unname(graph: Graph) -> Graph:
+        hints = {name: unnamed(port) for name, port in graph.hints.items()}
+        inputs = tuple(map(unnamed, graph.inputs))
+        return replace(graph, inputs=inputs, outputs=tuple(map(unnamed, graph.outputs)), hints=hints)
+
+    names = first_few([repr(name) for name in sorted(misleading)])
+    return Outcome(model.with_graph(map_graphs(model.graph, unname)), f"took the names {names} off dynamic sizes")
+
+
+def list_inner_types(model: Model, context: Context) -> Outcome | None:
+    if not any(graph.hints for graph in model.graph.graphs()):
+        return None
+    if context.target.value_info:
+        return Outcome(model.with_graph(confirmed_hints(model)))
+    graph = map_graphs(model.graph, lambda inner: replace(inner, hints={}))
+    return Outcome(model.with_graph(graph), "removed the declared shapes of inner tensors")
