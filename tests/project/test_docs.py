@@ -10,7 +10,7 @@ from helpers import ROOT
 
 from onnxfix._targets.settings import CONDITION_KEYS, REMARKS, SETTINGS, USAGE_KEYS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # `sh` blocks need other hardware or a fresh clone; `python title="..."` blocks are excerpts or need torch.
 BLOCK = re.compile(r"^```(console|python|toml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -44,10 +44,24 @@ def test_the_examples_on_a_page(page, cli, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", BLOCK.sub("", page.read_text()))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+        path = page.parent / file if file else page
+        assert path.exists(), file
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+            anchor
+        )
 
 
 def test_every_key_of_a_target_file_is_described():
     text = (ROOT / "docs" / "target-files.md").read_text()
     assert [name for name in (*SETTINGS, *USAGE_KEYS, *REMARKS, *CONDITION_KEYS) if f"`{name}`" not in text] == []
+
+
+def test_the_readmes_figures_stand_on_their_pages():
+    rows = re.findall(
+        r"(?m)^\|[^|]*\|(.*)$", (ROOT / "README.md").read_text().partition("## Figures")[2].partition("##")[0]
+    )
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("coverage.md", "performance.md")).replace(",", "")
+    figures = re.findall(r"\d[\d.]*\d", " ".join(rows).replace(",", ""))
+    assert figures and [figure for figure in figures if figure not in pages] == []
