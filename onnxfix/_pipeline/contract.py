@@ -79,6 +79,11 @@ class Context:
                     found[size] = (min(low, known_low), max(high, known_high))
         return found
 
+    @property
+    def value_ranges(self) -> dict[str, tuple[float, float]]:
+        """What --value-range says, by the inputs' names in the model that the pass was given."""
+        return {self.samples.name(name): ends for name, ends in self.options.value_range.items()}
+
     def feeds(self, model: Model) -> Feeds:
         """Inputs for the model that the pass was given. The first call runs the original."""
         defaults = {name: self.original.graph.constants[name].array for name in self.overridable}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -85,6 +86,31 @@ def _shape_ranges(flag: str, value: Any) -> dict[str, ShapeRange]:
     return ranges
 
 
+def _value_ranges(flag: str, value: Any) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for entry in _entries(value):
+        try:
+            name, ends = entry.rsplit(":", 1) if isinstance(entry, str) else entry
+            low, high = map(_number, ends.split(",") if isinstance(ends, str) else ends)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{flag} takes a name, the lowest value and the highest, as in image:0,255, not {entry!r}."
+            ) from None
+        if low > high:
+            raise InputError(f"{flag} takes the lowest value first, and that of {name!r} is the higher.")
+        ranges[name] = (low, high)
+    return ranges
+
+
+def _number(written: Any) -> float:
+    """An integer stays one, since a float cannot hold every int64."""
+    with contextlib.suppress(ValueError):
+        return int(str(written))
+    if not math.isfinite(number := float(written)):
+        raise ValueError
+    return number
+
+
 def _named_sizes(flag: str, value: Any) -> dict[str, int]:
     sizes = {}
     for entry in _entries(value):
@@ -119,11 +145,11 @@ def _amount(flag: str, value: Any) -> float:
     return float(value)
 
 
-def _joined(sizes: Iterable[int]) -> str:
+def _joined(sizes: Iterable[float]) -> str:
     return ",".join(map(str, sizes))
 
 
-def _shape_words(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+def _shape_words(shapes: Mapping[str, Sequence[float]]) -> list[str]:
     return [f"{name}:{_joined(shape)}" for name, shape in shapes.items()]
 
 
@@ -176,5 +202,6 @@ PASSES = Kind("NAMES", _pass_names, lambda value: [",".join(x for x in value if 
 SHAPES = Kind("NAME:1,3,64,64", _shapes, _shape_words, repeats=True, default=dict)
 PARTIAL_SHAPES = replace(SHAPES, parse=functools.partial(_shapes, lowest=DYNAMIC))
 SHAPE_RANGES = Kind("NAME:1,3,64,64:4,3,640,640", _shape_ranges, _range_words, repeats=True, default=dict)
+VALUE_RANGES = Kind("NAME:LOW,HIGH", _value_ranges, _shape_words, repeats=True, default=dict)
 SIZES = Kind("NAME=N", _named_sizes, _assignments, repeats=True, default=dict)
 RENAMES = Kind("OLD=NEW", _renames, _assignments, repeats=True, default=dict)

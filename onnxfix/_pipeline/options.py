@@ -84,6 +84,9 @@ class Options:
     shape_range: Mapping[str, ShapeRange] = _option(
         _INTERFACE, kinds.SHAPE_RANGES, "the smallest and largest sizes that an input will have"
     )
+    value_range: Mapping[str, tuple[float, float]] = _option(
+        _INTERFACE, kinds.VALUE_RANGES, "the lowest and highest values that an input will hold"
+    )
     rename: Mapping[str, str] = _option(_INTERFACE, kinds.RENAMES, "rename an input or output", changes_interface=True)
     drop_output: tuple[str, ...] = _option(
         _INTERFACE, kinds.name_list("NAME"), "remove this output", changes_interface=True
@@ -140,6 +143,7 @@ class Options:
     confirm: bool = _option(
         _RUNTIME, kinds.SWITCH, "run the result in the real runtime; find and rewrite what it gets wrong"
     )
+    no_confirm: bool = _option(_RUNTIME, kinds.SWITCH, "do not ask the real runtime, although it is at hand")
     no_retry: bool = _option(_RUNTIME, kinds.SWITCH, "with --confirm, try once and rewrite nothing further")
     runtime_python: PathOption = _option(
         _RUNTIME, Kind("PATH"), "the interpreter that has the target's runtime", starts_program=True, implies="confirm"
