@@ -19,7 +19,7 @@ from onnxfix._inputs.constraints import SizeConstraints, first_misfit
 from onnxfix._inputs.roles import roles
 from onnxfix._inputs.shapes import Chooser, Plan, Shapes
 from onnxfix._inputs.specification import InputSpec
-from onnxfix._inputs.values import Style, is_length, made_up
+from onnxfix._inputs.values import Style, is_length, made_up, within
 from onnxfix._support.errors import InputError, VerificationError
 from onnxfix._support.limits import MADE_UP_INPUT_BYTES
 
@@ -195,6 +195,8 @@ class Sampler:
                 feed[name] = made_up(
                     name, port.fact, attempt.shapes[name], self._roles[name], attempt.style, length, rng
                 )
+                if name in self._given.values:
+                    feed[name] = within(feed[name], self._given.values[name], attempt.style, rng)
             elif port.fact.dtype:
                 feed[name] = data[name].astype(dtypes.to_numpy(port.fact.dtype))
             else:

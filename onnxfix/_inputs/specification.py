@@ -9,9 +9,10 @@ import numpy as np
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
-from onnxfix._graph.facts import shapes_clash
+from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Port
 from onnxfix._inputs.shapes import Ranges
+from onnxfix._inputs.values import whole_ends
 from onnxfix._support.errors import InputError, unknown_name
 
 
@@ -23,6 +24,8 @@ class InputSpec:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By input: the smallest and the largest shape that will be used.
     ranges: Ranges = field(default_factory=dict)
+    # By input: the lowest and the highest value that it will hold.
+    values: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     def validate(self, ports: Sequence[Port]) -> None:
         declared = {port.name: port.fact for port in ports}
@@ -37,11 +40,27 @@ class InputSpec:
         for name, array in self.data.items():
             if not _holds(declared[name].dtype, array):
                 raise InputError(f"--input-data gives {name!r} {array.dtype} values, but it is {declared[name]}.")
+        for name, ends in self.values.items():
+            if name not in declared:
+                raise unknown_name("input", name, declared)
+            if not _has_values(declared[name], *ends):
+                raise InputError(
+                    f"--value-range gives {name!r} values from {ends[0]} to {ends[1]}, but it is {declared[name]}."
+                )
 
     def allows(self, name: str, shape: Sequence[int]) -> bool:
         if name not in self.ranges:
             return True
         return all(low <= size <= high for size, low, high in zip(shape, *self.ranges[name], strict=True))
+
+
+def _has_values(fact: Fact, low: float, high: float) -> bool:
+    if fact.container or fact.dtype == dtypes.STRING:
+        return False
+    if not fact.dtype or dtypes.is_floating(fact.dtype):
+        return True
+    lowest, highest = whole_ends(fact.dtype, low, high)
+    return lowest <= highest
 
 
 def _holds(dtype: int, array: Array) -> bool:

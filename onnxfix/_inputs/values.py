@@ -60,6 +60,33 @@ def made_up(
     return np.asarray(values).astype(dtypes.to_numpy(fact.dtype))
 
 
+def whole_ends(dtype: int, low: float, high: float) -> tuple[int, int]:
+    """The lowest and the highest value of an integer or boolean type in this range."""
+    bits = int(re.sub(r"\D", "", dtypes.name(dtype)) or 1)
+    least = -(1 << (bits - 1)) if dtypes.name(dtype).startswith("int") else 0
+    return max(math.ceil(low), least), min(math.floor(high), least + (1 << bits) - 1)
+
+
+def within(value: Array, ends: tuple[float, float], style: Style, rng: np.random.Generator) -> Array:
+    """A made-up value in the range that the user stated. The natural style spans it, both ends included."""
+    dtype = dtypes.from_numpy(value.dtype)
+    drawn: Array
+    if dtypes.is_floating(dtype):
+        largest = float(np.finfo(np.float16 if dtype == dtypes.FLOAT16 else np.float32).max)
+        low, high = ends if dtype == dtypes.DOUBLE else np.clip(np.array(ends, float), -largest, largest)
+        share = rng.random(value.shape)
+        drawn = np.array(low * (1 - share) + high * share)
+    else:
+        low, high = whole_ends(dtype, *ends)
+        drawn = np.array(rng.integers(low, high, value.shape, np.int64 if low < 0 else np.uint64, endpoint=True))
+    if style is not Style.NATURAL:
+        drawn = np.clip(value.astype(drawn.dtype), drawn.dtype.type(low), drawn.dtype.type(high))
+    elif drawn.size:
+        for place, end in zip(rng.choice(drawn.size, min(2, drawn.size), replace=False), (high, low), strict=False):
+            drawn.flat[place] = end
+    return np.asarray(drawn).astype(value.dtype)
+
+
 def _floats(shape: tuple[int, ...], style: Style, rng: np.random.Generator) -> Array:
     is_setting = len(shape) < 2 and math.prod(shape) <= _SETTINGS_SIZE
     if is_setting and style in (Style.ONES, Style.ZEROS):

@@ -34,8 +34,8 @@ def read_given(options: Options, unedited: Model, edited: Model) -> InputSpec:
     for port in unedited.graph.inputs:
         if port.name in data and _first_size(port.fact) and not shapes_clash(data[port.name].shape, port.fact.shape):
             fitted[port.name] = _with_batch_of(ports[port.name].fact, data[port.name])
-    InputSpec(fitted, options.test_shape).validate(list(ports.values()))
-    return InputSpec(data, options.test_shape, options.shape_range)
+    InputSpec(fitted, options.test_shape, values=options.value_range).validate(list(ports.values()))
+    return InputSpec(data, options.test_shape, options.shape_range, options.value_range)
 
 
 def _by_input(arrays: Mapping[str, Array], unedited: Model, edited: Model) -> dict[str, Array]:
@@ -58,7 +58,8 @@ def given_for(model: Model, given: InputSpec) -> InputSpec:
     data = {name: _with_batch_of(facts[name], array) for name, array in given.data.items() if name in facts}
     data = {name: array for name, array in data.items() if not shapes_clash(array.shape, facts[name].shape)}
     shapes = {name: _with_static_sizes(facts[name], shape) for name, shape in given.shapes.items() if name in facts}
-    return InputSpec(data, shapes, _ranges_for(model.graph.inputs, given.ranges))
+    values = {name: ends for name, ends in given.values.items() if name in facts}
+    return InputSpec(data, shapes, _ranges_for(model.graph.inputs, given.ranges), values)
 
 
 def _first_size(fact: Fact) -> int | None:

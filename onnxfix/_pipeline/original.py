@@ -105,8 +105,9 @@ class Original:
         before = self.cut.before
         inputs = self.cut.edited.model.graph.input_names
         inner = [name for name in inputs if name not in before.graph.input_names]
-        if not inner or not {*self._asked.data, *self._asked.shapes, *self._asked.ranges}.isdisjoint(inner):
-            return self._asked
+        asked = self._asked
+        if not inner or not {*asked.data, *asked.shapes, *asked.ranges, *asked.values}.isdisjoint(inner):
+            return asked
         known = self.uncut
         if known.obstacle:
             front = front_of(before, inputs)
