@@ -50,7 +50,8 @@ def compare(first: Source, second: Source, options: Options) -> dict[str, Any]:
         notes.append(f"The inputs differ: A has {_listed_inputs(a)}, and B has {_listed_inputs(b)}.")
         return report
     if dtypes.FLOAT16 in computed_types(b) - computed_types(a):
-        b = rounding_after_each_node(b)
+        # Twice, since onnxruntime widens a float16 node that stands alone between two widened ones.
+        b = rounding_after_each_node(rounding_after_each_node(b))
     givens = _givens(a, b, inputs, options)
     found = guarded(lambda: _Session(a, b, inputs, options).run(givens), "the two models")
     return report | found | {"notes": notes + found["notes"]}
@@ -96,7 +97,8 @@ def _givens(a: Model, b: Model, inputs: Mapping[str, str], options: Options) -> 
         for declared in (port.fact.shape, theirs[inputs[port.name]].shape):
             if declared and isinstance(declared[0], int):
                 batch_sizes[port.name] = declared[0]
-    givens = [InputSpec(batch, fixed | dict(options.test_shape)) for batch in _batches(data, batch_sizes)]
+    shapes = fixed | dict(options.test_shape)
+    givens = [InputSpec(batch, shapes, values=options.value_range) for batch in _batches(data, batch_sizes)]
     for given in givens:
         given.validate(a.graph.inputs)
     return givens
@@ -141,7 +143,10 @@ class _Session:
         self._a = a
         self._b = b
         self._seconds = options.time_limit
-        self._tolerance = Tolerance(options.rtol, options.atol, retyped=True).after(computed_types(a))
+        self._strict = Tolerance(options.rtol, options.atol, retyped=True).after(computed_types(a))
+        self._tolerance = self._strict
+        if dtypes.FLOAT16 in computed_types(b) - computed_types(a):
+            self._tolerance = self._tolerance.computed_in(dtypes.FLOAT16)
         self._recorded = _recorded_outputs(a, b)
         computed = [name for name in a.graph.output_names if name not in self._recorded]
         outputs = _matched(computed, b.graph.output_names)
@@ -205,7 +210,7 @@ class _Session:
         if self._worst_feed is None:
             return {}
         found: dict[str, Any] = {}
-        for tensor in inner_tensors(self._a, self._b, self._renamed, self._worst_feed, self._tolerance, self._seconds):
+        for tensor in inner_tensors(self._a, self._b, self._renamed, self._worst_feed, self._strict, self._seconds):
             if tensor.difference.exceeded:
                 found.setdefault("first_difference", tensor.to_dict())
                 if tensor.has_diverged:

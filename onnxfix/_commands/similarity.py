@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfix._evaluate.tolerance import class_axis
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
 
@@ -53,14 +54,6 @@ def cosine(want: Any, got: Any) -> float | None:
     a = a / np.abs(a).max()
     b = b / np.abs(b).max()
     return float(np.clip(a @ b / math.sqrt((a @ a) * (b @ b)), -1, 1))
-
-
-def class_axis(shape: tuple[int, ...]) -> int | None:
-    """The channels of a map such as [N, C, H, W], and otherwise the last axis."""
-    if not shape:
-        return None
-    axis = 1 if len(shape) >= 4 else len(shape) - 1
-    return axis if shape[axis] > 1 else None
 
 
 @dataclass

@@ -16,6 +16,11 @@ _BY_TYPE = {dtypes.DOUBLE: 1e-6, dtypes.FLOAT: 1e-4, dtypes.FLOAT16: 1e-2, dtype
 _COARSER_TYPES = 0.13
 # Equal elements of this size are masks. Left in, they would hide the errors of the others.
 _MASK_SIZE = 1e4
+# The default over a whole output. It implies a cosine similarity of at least 0.9998.
+_OVERALL_RTOL = 2e-2
+# Over a whole output: how many tolerances one element may be off, and the share of rows that must keep their top class.
+_OUTLIER_FACTOR = 10
+_TOP_SHARE = 0.99
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ class Tolerance:
     floor: float = 0.0
     # A factor on the default tolerance.
     slack: float = 1.0
+    # Whether floats are judged over the whole output instead of element by element. An `atol` turns that off.
+    overall: bool = False
 
     @property
     def is_explicit(self) -> bool:
@@ -76,6 +83,12 @@ class Tolerance:
 
     def after(self, types: Iterable[int]) -> Tolerance:
         return replace(self, through=self.through.union(dtype for dtype in types if dtype in _BY_TYPE))
+
+    def computed_in(self, dtype: int) -> Tolerance:
+        """For a whole model that computes in this type. Below float32, its outputs are judged overall."""
+        if dtype in (dtypes.FLOAT, dtypes.DOUBLE):
+            return self
+        return replace(self.after([dtype]), overall=True)
 
     def compare(self, want: Any, got: Any) -> Difference:
         if self.retyped and isinstance(got, np.ndarray) and _is_list_of_maps(want):
@@ -101,11 +114,15 @@ class Tolerance:
 
     def _compare_floats(self, want: Array, got: Array, dtype: int) -> Difference:
         default = max(_BY_TYPE.get(each, _COARSER_TYPES) for each in (dtype, *self.through))
+        is_overall = self.overall and self.atol is None
+        if is_overall:
+            default = max(default, _OVERALL_RTOL)
         rtol = default * self.slack if self.rtol is None else self.rtol
         scale = rtol or self.atol or 0.0
         if want.size and np.array_equal(want, got):
             return Difference(0.0, scale)
-        if self.atol is None and rtol and (error := _ordinary_error(want, got, self.floor)) is not None:
+        is_plain = self.atol is None and rtol and not is_overall
+        if is_plain and (error := _ordinary_error(want, got, self.floor)) is not None:
             return Difference(error, scale)
         old = want.astype(np.float64).ravel()
         new = got.astype(np.float64).ravel()
@@ -124,7 +141,13 @@ class Tolerance:
         if atol is None:
             # Below its smallest normal number, a type has no relative precision left.
             smallest = float(np.finfo(np.float16 if dtype == dtypes.FLOAT16 else np.float32).tiny)
-            atol = rtol * (_root_mean_square(size[differs | (size < _MASK_SIZE)]) + smallest)
+            telling = differs | (size < _MASK_SIZE)
+            typical = _root_mean_square(size[telling]) + smallest
+            if is_overall and rtol:
+                distance = _root_mean_square(gap[telling]) / typical
+                outlier = float((gap / (size + typical)).max()) / _OUTLIER_FACTOR
+                return Difference(max(distance, outlier, _lead_lost(want, got, typical)), scale)
+            atol = rtol * typical
         allowed = atol + rtol * (size[differs] + self.floor)
         if not allowed.all():
             return _mismatch(f"values differ by up to {gap.max():.2g} where the tolerance is zero")
@@ -148,6 +171,27 @@ def _ordinary_error(want: Array, got: Array, floor: float) -> float | None:
         gap /= size + np.float32(math.sqrt(np.square(size).mean()) + floor)
     error = float(gap.max())
     return error if math.isfinite(error) else None
+
+
+def class_axis(shape: tuple[int, ...]) -> int | None:
+    """The channels of a map such as [N, C, H, W], and otherwise the last axis."""
+    if not shape:
+        return None
+    axis = 1 if len(shape) >= 4 else len(shape) - 1
+    return axis if shape[axis] > 1 else None
+
+
+def _lead_lost(want: Array, got: Array, typical: float) -> float:
+    """The relative error that it takes to change the top classes as they did: small if only near ties tipped."""
+    axis = class_axis(want.shape)
+    if axis is None:
+        return 0.0
+    right, found = (np.nan_to_num(each.astype(np.float32), nan=-np.inf) for each in (want, got))
+    top = right.max(axis, keepdims=True).astype(np.float64)
+    chosen = np.take_along_axis(right, found.argmax(axis, keepdims=True), axis)
+    with np.errstate(invalid="ignore"):
+        leads = np.nan_to_num((top - chosen) / (np.abs(top) + np.abs(chosen) + 2 * typical))
+    return float(np.quantile(leads, _TOP_SHARE, method="higher"))
 
 
 def _root_mean_square(sizes: Array) -> float:

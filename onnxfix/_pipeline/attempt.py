@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from onnxfix._check.diff import Region
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._evaluate.verdict import Verdict
+from onnxfix._graph import dtypes
 from onnxfix._graph.caveats import Caveats
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.contract import Outcome, Part, When
@@ -90,4 +91,5 @@ class Attempt:
 def tolerance_for(options: Options, caveats: Caveats | None = None) -> Tolerance:
     caveats = caveats or Caveats()
     rtol = caveats.rtol if options.rtol is None else options.rtol
-    return Tolerance(rtol, options.atol, caveats.narrowed_to, caveats.retyped)
+    is_in_half = caveats.rtol is not None and dtypes.FLOAT16 in caveats.narrowed_to
+    return Tolerance(rtol, options.atol, caveats.narrowed_to, caveats.retyped, overall=is_in_half)

@@ -48,6 +48,19 @@ def test_an_overflow_in_float16_is_told_from_rounding(cli):
     )
     report = compared(cli, a, b)
     assert (report["first_difference"]["tensor"], report["first_divergence"]["tensor"]) == ("h", "square")
+    assert report["outputs"][0]["cosine"] == 0
+
+
+def test_a_float16_model_is_judged_over_the_whole_output(cli):
+    def at(to, weights):
+        return parse(
+            f"g (float[4,64] x) => (float[4,9] y) {{ h = Cast<to={to}>(x) p = MatMul(h, w) y = Cast<to=1>(p) }}",
+            w=weights,
+        )
+
+    weights = normal(64, 9)
+    assert compared(cli, at(1, weights), at(10, np.float16(weights)))["same"]
+    assert not compared(cli, at(1, weights), at(10, np.float16(weights * 1.04)))["same"]
 
 
 @pytest.mark.parametrize("form", [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator])
