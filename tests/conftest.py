@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# A runtime that is at hand is asked only in the tests that remove this, or pass --confirm.
+os.environ["ONNXFIX_NO_CONFIRM"] = "1"
 
 import pytest
 from hypothesis import HealthCheck, settings

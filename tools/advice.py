@@ -30,7 +30,7 @@ def run(words: list[str]) -> tuple[int, str]:
 def outcome(model: Path, target: str, folder: Path) -> tuple[str, str]:
     """What became of the model, and for a failure the details."""
     # The check cannot refuse, so it is left out until there is a refusal.
-    words = [str(model), str(folder / "out.onnx"), "--no-config", "--target", target]
+    words = [str(model), str(folder / "out.onnx"), "--no-config", "--no-confirm", "--target", target]
     if run([*words, "--no-verify"])[0] != 1:
         return "not refused", ""
     run([*words, "--report", str(folder / "report.json")])

@@ -20,7 +20,7 @@ def commands(source: Path, out: Path) -> dict[str, list[object]]:
     inputs = ("input_ids", "attention_mask", "token_type_ids")
     sizes = ["--test-input-shape", *(f"{name}:2,7" for name in inputs)] if "MiniLM" in str(source) else []
     return {
-        "onnxfix": [program("onnxfix"), source, out, "--target", "tensorrt"],
+        "onnxfix": [program("onnxfix"), source, out, "--target", "tensorrt", "--no-confirm"],
         "onnxsim": [program("onnxsim"), source, out, 1, *sizes],
         "onnxslim": [program("onnxslim"), source, out],
         "polygraphy": [program("polygraphy"), "surgeon", "sanitize", source, "--fold-constants", "-o", out],

@@ -83,7 +83,7 @@ def contradictions(name: str, python: str | None = None, only: str = "") -> Iter
 def repair_of(name: str, text: str, is_checked: bool = False) -> onnx.ModelProto | None:
     """None if onnxfix refuses the example, or removes an output."""
     try:
-        result = apply_passes(examples.build(text).model, name, no_verify=not is_checked)
+        result = apply_passes(examples.build(text).model, name, no_verify=not is_checked, no_confirm=True)
     except UnsupportedError:
         return None
     return None if result.report["removed_outputs"] else result.model

@@ -47,7 +47,7 @@ class Trial:
         out = self.folder / "out.onnx"
         report = self.folder / "report.json"
         words = [files.get(word, word) for word in shlex.split(flags)]
-        run = measure([program("onnxfix"), source, out, *words, "--report", report])
+        run = measure([program("onnxfix"), source, out, *words, "--no-confirm", "--report", report])
         require(run.code == 0, f"exit {run.code}: {' '.join(run.said.split())[-400:]}")
         self.report = json.loads(report.read_text())
         require(self.report["check"]["verdict"] == "passed", f"not checked: {self.report['check']['reason']}")

@@ -111,7 +111,7 @@ def outcome(arguments: list[str]) -> dict[str, Any]:
     printed = io.StringIO()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
-            code = run_onnxfix([arguments[0], "out.onnx", *arguments[1:], "--json", "--no-config"])
+            code = run_onnxfix([arguments[0], "out.onnx", *arguments[1:], "--json", "--no-config", "--no-confirm"])
         found = {"exit": code, "report": json.loads(printed.getvalue() or "{}")}
         found["report"].pop("onnxfix", None)
         if code == 0:

@@ -47,7 +47,7 @@ def published(cache: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple[s
 def outcome(path: Path, flags: list[str], folder: Path) -> str:
     file = folder / "report.json"
     file.unlink(missing_ok=True)
-    run = measure([program("onnxfix"), path, folder / "out.onnx", *flags, "--report", file])
+    run = measure([program("onnxfix"), path, folder / "out.onnx", *flags, "--no-confirm", "--report", file])
     if run.code not in (0, 1) or "Traceback" in run.said:
         return f"FAULT, exit {run.code}: {' '.join(run.said.split())[-300:]}"
     report = json.loads(file.read_text())

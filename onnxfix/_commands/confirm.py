@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from onnxfix._diagnosis.file_faults import RunsNothing
 from onnxfix._diagnosis.learning import Learner
 from onnxfix._diagnosis.trait import phrase
 from onnxfix._graph import dtypes
@@ -17,6 +18,7 @@ from onnxfix._inputs.sampler import shape_flags
 from onnxfix._pipeline.options import Options
 from onnxfix._report.confirmation import Confirmation, Fault
 from onnxfix._report.faults import VERBS
+from onnxfix._runtimes import at_hand
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import Runtime, Symptom, connect
@@ -51,6 +53,22 @@ def connected(options: Options, target: Target) -> Iterator[Runtime]:
         require_target_file("--learn", Path(options.learn))
     with connect(target, options) as runtime:
         yield runtime
+
+
+def confirm_at_hand(repairer: Repairer) -> tuple[Confirmation | None, str | None]:
+    """Confirm in a runtime that nobody asked for. Gives what was found, or else why the runtime cannot start."""
+    target = repairer.target
+    with contextlib.ExitStack() as stack:
+        try:
+            runtime = stack.enter_context(connect(target, repairer.options))
+        except InputError as error:
+            return None, str(error)
+        if not at_hand.is_targets_release(target, runtime.release):
+            return None, f"{runtime.title} is installed, which is not the release of {target.title}."
+        try:
+            return confirm(runtime, repairer), None
+        except RunsNothing as error:
+            return None, str(error)
 
 
 def confirm(runtime: Runtime, repairer: Repairer) -> Confirmation:
@@ -159,12 +177,12 @@ def _faults(learner: Learner, blockers: Sequence[Problem]) -> Iterator[Fault]:
 
 def _unexplained(text: str, learner: Learner, candidate: Candidate, options: Options) -> list[Problem]:
     """The runtime's last word, where no restriction could be made of it."""
-    feed = candidate.examples[0].feed
     ports = [
         port for port in candidate.model.graph.inputs if port.fact.static_shape is None and not port.fact.container
     ]
     advice = []
-    if ports:
+    if ports and candidate.examples:
+        feed = candidate.examples[0].feed
         tried = shape_flags("--test-shape", {port.name: feed[port.name].shape for port in ports})
         advice.append(f"The sizes tried were {tried}; pass your own if they differ.")
     if options.no_retry:

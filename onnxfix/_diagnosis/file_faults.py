@@ -33,6 +33,10 @@ _COMMON_STAMPS = (Versions(11, 6), Versions(7, 3), Versions(13, 7), Versions(18,
 _REPLACEABLE = dtypes.PLAIN - {dtypes.FLOAT, dtypes.INT32, dtypes.INT64, dtypes.BOOL}
 
 
+class RunsNothing(InputError):
+    """The runtime takes no model at all."""
+
+
 @dataclass(frozen=True)
 class FileFault:
     """A fault that belongs to no node, with the settings of a target that avoid it."""
@@ -95,7 +99,7 @@ class FileProber:
         return all(self._answers.get((op, Versions.of(model))) for op in _SMOKE_OPS)
 
     def working_stamps(self, model: Model) -> Versions:
-        """Stamps that the runtime takes, the model's own if it can. Raises InputError if it takes none."""
+        """Stamps that the runtime takes, the model's own if it can. Raises RunsNothing if it takes none."""
         own = Versions.of(model)
         for versions in (own, *_COMMON_STAMPS):
             if self._refusal(versions) is None:
@@ -103,7 +107,7 @@ class FileProber:
                 return versions
         failure = self._refusal(own)
         assert failure and failure.symptom
-        raise InputError(
+        raise RunsNothing(
             f"Not even a one-node model runs in {self._judge.runtime.title}, so it can confirm nothing. "
             f"It {failure.symptom.value}: {failure.said}"
         )

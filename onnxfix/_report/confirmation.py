@@ -44,3 +44,17 @@ class Confirmation:
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "blockers"}
+
+
+@dataclass(frozen=True)
+class Unconfirmed:
+    """Why the target's runtime has not seen the result, and what would make it."""
+
+    # What kept a runtime that is at hand from starting. None if it was not asked.
+    why: str | None
+    # The options to add, and the whole command line if the run had one. Capitals are for the user to fill in.
+    options: list[str]
+    command: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
