@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-torch test-floors test-runtimes docs conformance corpus mutants advice examples
-.PHONY: runtime-coverage fuzz bench scaling zoo clean
+.PHONY: runtime-coverage search-runs fuzz bench scaling zoo clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
@@ -60,6 +60,11 @@ runtime-coverage: $(VENV)/.test
 		$(BIN)/python tools/corpus.py tests/data/exports --target $$target --static | tail -n 1; done
 	@for target in opencv:4.14 opencv:5.1 openvino; do \
 		$(BIN)/python tools/conformance.py --target $$target | tail -n 1; done
+
+# How many runs of the runtime --confirm takes for the planted faults, and for the exports in OpenCV. It needs micromamba.
+search-runs: $(VENV)/.test
+	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.14
+	$(BIN)/python tools/search_runs.py
 
 # How many mutants of the rules the check rejects. It resumes; with MUTANTS= it tries all, in about 25 minutes.
 MUTANTS ?= --sample 1200 --seed 1

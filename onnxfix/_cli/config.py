@@ -77,11 +77,20 @@ def with_settings(
     keys = [flag.key for flag in command.flags]
     given = {key: arguments[key] for key in keys if key in arguments}
     stored = settings.for_model(model) if settings else {}
-    used = {key: stored[key] for key in keys if key in stored and key not in given}
+    overridden = {*given, *_opposed_to(given)}
+    used = {key: stored[key] for key in keys if key in stored and key not in overridden}
     options = Options.parse(used | given)
     if not (settings and used):
         return options, None
     return options, f"From {settings.path}: {', '.join(FLAGS[key].name for key in used)}"
+
+
+def _opposed_to(given: Mapping[str, Any]) -> list[str]:
+    """The settings that say the opposite of these flags."""
+    asking = ["confirm", *(flag.key for flag in FLAGS.values() if flag.implies == "confirm")]
+    if given.get("no_confirm"):
+        return asking
+    return ["no_confirm"] if any(map(given.get, asking)) else []
 
 
 def _read(path: Path) -> Settings | None:

@@ -13,12 +13,13 @@ from onnx import ModelProto
 
 from onnxfix._check.checker import Checker, require_loadable
 from onnxfix._check.diff import Diff
+from onnxfix._commands import asking
 from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.verdict import FAILED, unchecked
 from onnxfix._files.load import Source, load, require_unchanged, weight_files
 from onnxfix._files.save import require_writable, save
 from onnxfix._graph import schemas
-from onnxfix._graph.ir import Model
+from onnxfix._graph.ir import Model, Node
 from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.advice import Advice, Remedy, cutting
 from onnxfix._pipeline.attempt import Attempt, tolerance_for
@@ -27,6 +28,7 @@ from onnxfix._pipeline.blockers import dry_run, remaining_blockers, require_vali
 from onnxfix._pipeline.contract import Context, built_in
 from onnxfix._pipeline.edit_contract import EditBlocked
 from onnxfix._pipeline.options import Options, PathOption
+from onnxfix._pipeline.origin import origin_of
 from onnxfix._pipeline.original import Original
 from onnxfix._pipeline.rest import Rest, check_in_a_row, rest_of
 from onnxfix._pipeline.runner import run_passes
@@ -185,7 +187,8 @@ class Job:
             self._attempt_and_confirm()
         else:
             self._check_expected()
-            self.attempt(self.target)
+            if not self.attempt(self.target) and asking.is_wanted(options, self.target):
+                self._confirm_if_at_hand()
         self._settle_blockers()
         model = self._attempt.model
         if options.rest is not None:
@@ -218,6 +221,15 @@ class Job:
             blockers = self.attempt(self.target)
             if self.options.allow_partial or not blockers:
                 self.record.confirmation = confirm(runtime, self)
+
+    def _confirm_if_at_hand(self) -> None:
+        why = None
+        if asking.is_by_default(self.options, self.target):
+            from onnxfix._commands.confirm import confirm_at_hand  # The runtime layer is slow to import.
+
+            self.record.confirmation, why = confirm_at_hand(self)
+        if self.record.confirmation is None:
+            self.record.unconfirmed = asking.unconfirmed(self.options, self.target, self.command, why)
 
     def _settle_blockers(self) -> None:
         """Refuse if there are any, with what would help."""
@@ -293,6 +305,10 @@ class Job:
             examples.append(Expectation(attempt.samples.feed(sample.feed, attempt.model), want))
         tolerance = tolerance_for(self.options, attempt.caveats).after(computed_types(original))
         return Candidate(attempt.model, examples, replace(tolerance, retyped=True))
+
+    def users_node(self, node: Node) -> Node:
+        """The original's node that a node of the last attempt is, or was written for."""
+        return origin_of(node, self._attempt, self.original.model)
 
     def dry_repair(self, model: Model, target: Target) -> tuple[Model, list[Problem]]:
         """Run the built-in passes on another model, such as a part of the result, without the check."""

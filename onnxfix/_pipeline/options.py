@@ -190,6 +190,9 @@ class Options:
         changes = [flag.name for flag in FLAGS.values() if flag.changes_interface and getattr(self, flag.key)]
         if self.keep_io and changes:
             raise InputError(f"--keep-io forbids what --{changes[0]} asks for. Leave one out.")
+        if self.no_confirm and self.confirm:
+            asking = [flag.name for flag in FLAGS.values() if flag.implies == "confirm" and getattr(self, flag.key)]
+            raise InputError(f"--no-confirm forbids what --{[*asking, 'confirm'][0]} asks for. Leave one out.")
         if self.rest is not None and not (self.cut_at or self.cut_blockers):
             raise InputError("--rest writes what a cut takes off the end, so it needs --cut-at or --cut-blockers.")
         if both := set(self.drop_output) & set(self.keep_output):

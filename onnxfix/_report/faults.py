@@ -27,7 +27,8 @@ def fault_sentences(report: Mapping[str, Any]) -> list[str]:
 def confirmation_sentences(report: Mapping[str, Any]) -> list[str]:
     confirmation = report["confirmation"]
     if not confirmation:
-        return []
+        why = report["unconfirmed"] and report["unconfirmed"]["why"]
+        return [f"Not confirmed, so the verdict rests on the target's data alone. {why}"] if why else []
     sentences = []
     if confirmation["accepted"]:
         level = "built and run" if confirmation["ran"] else "built but not run"
@@ -35,3 +36,14 @@ def confirmation_sentences(report: Mapping[str, Any]) -> list[str]:
     if confirmation["learned"]:
         sentences.append(f"With {confirmation['learned']} as the target, the same repair needs no runtime.")
     return sentences
+
+
+def confirming_line(report: Mapping[str, Any]) -> str | None:
+    """The line that would confirm a result which the runtime has not seen."""
+    if not (unconfirmed := report["unconfirmed"]):
+        return None
+    if unconfirmed["command"]:
+        return f"To confirm it in the real runtime: {unconfirmed['command']}"
+    flag, *value = unconfirmed["options"]
+    keyword = flag.removeprefix("--").replace("-", "_")
+    return f"To confirm it in the real runtime, add {keyword}={value[0] if value else True!r}."

@@ -19,7 +19,7 @@ from onnxfix._pipeline.contract import Part
 from onnxfix._pipeline.options import Options, flag_words
 from onnxfix._pipeline.original import AppliedEdit
 from onnxfix._pipeline.rest import Rest
-from onnxfix._report.confirmation import Confirmation
+from onnxfix._report.confirmation import Confirmation, Unconfirmed
 from onnxfix._support.errors import OnnxFixError, UnsupportedError, brief
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
@@ -45,6 +45,7 @@ class Record:
     whole: Verdict | None = None
     expected: Verdict | None = None
     confirmation: Confirmation | None = None
+    unconfirmed: Unconfirmed | None = None
     sample_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     remedy: dict[str, Any] | None = None
     rest: Rest | None = None
@@ -86,6 +87,7 @@ class Record:
             "expected": _verdict(self.expected),
             "checked_shapes": [{name: list(shape) for name, shape in shapes.items()} for shapes in self.sample_shapes],
             "confirmation": self.confirmation and self.confirmation.to_dict(),
+            "unconfirmed": result and self.unconfirmed and self.unconfirmed.to_dict(),
             **_renames(attempt),
             "removed_outputs": {name: listed(value) for name, value in attempt.samples.dropped.items()},
             "left_out": {name: _literal(value) for name, value in self.left_out.items()},

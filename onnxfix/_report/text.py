@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from onnxfix._report.faults import confirmation_sentences, fault_sentences
+from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
 from onnxfix._support.wording import counted
 
 Report = Mapping[str, Any]
@@ -175,6 +175,8 @@ def summary_text(report: Report, colour: bool = False) -> str:
     lines += map(wrapped, confirmation_sentences(report))
     if report["usage"]:
         lines += ["Next:", textwrap.indent(printable(report["usage"], keep="\n"), "  ")]
+    if line := confirming_line(report):
+        lines.append(printable(line))
     return "\n".join(lines)
 
 
