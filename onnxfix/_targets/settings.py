@@ -30,6 +30,8 @@ PLACEHOLDERS = (
     "max_shapes",
     "shapes",
     "layers",
+    "float_layers",
+    "chip",
     "arguments",
     "input_names",
     "output_names",

@@ -58,6 +58,8 @@ class Usage:
     if_quantized: str = ""
     if_fp16: str = ""
     if_kept_in_float32: str = ""
+    # For a file with floats of 16 bits or fewer. It stands instead of the three above.
+    if_typed: str = ""
     # How one input is passed, for $arguments.
     argument: str = "$name"
 
@@ -75,6 +77,8 @@ class Target:
     # The adapter that --confirm uses, and the releases that it may find there: "8.2", "8.6-11.5", "8.6-" or any.
     runtime: str = ""
     runtime_releases: str = ""
+    # The chip that the runtime compiles for, where it has a choice.
+    chip: str = ""
     # True where the target is the ONNX specification itself, which any runtime may stand for.
     is_specification: bool = field(default=False, metadata=DERIVED)
     min_opset: int = 1
