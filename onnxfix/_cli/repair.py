@@ -14,7 +14,7 @@ from onnxfix._commands.repair import Job
 from onnxfix._files.save import require_writable
 from onnxfix._pipeline.options import Options
 from onnxfix._report.text import summary_text
-from onnxfix._support.errors import InputError, OnnxFixError
+from onnxfix._support.errors import OnnxFixError
 
 
 def run(command: Command, arguments: dict[str, Any]) -> int:
@@ -35,12 +35,8 @@ def _restated(arguments: dict[str, Any]) -> list[str]:
 
 
 def _repair(source: Path, destination: Path, options: Options, restated: list[str]) -> dict[str, Any]:
-    if options.report and Path(options.report).resolve() in (source.resolve(), destination.resolve()):
-        raise InputError("--report names the model's own file. Choose another path.")
     require_writable(destination)
     job = Job(source, options, restated)
-    if destination.resolve() in job.protected - {source.resolve()}:
-        raise InputError(f"{destination} holds the weights of {source}. Choose another path.")
     try:
         job.execute(destination)
     except OnnxFixError as error:

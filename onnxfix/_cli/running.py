@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,12 +14,17 @@ from onnxfix._cli.config import settings_of, with_settings
 from onnxfix._pipeline.options import Options
 from onnxfix._report.text import printable
 from onnxfix._support import progress, tracing
+from onnxfix._support.errors import InputError
 
 
 def options_for(command: Command, arguments: Mapping[str, Any]) -> Options:
     """The flags that were given, and the settings for those that were not."""
     model = arguments.get("IN") or arguments.get("A")
-    options, origin = with_settings(command, arguments, settings_of(command, arguments), model)
+    settings = settings_of(command, arguments)
+    options, origin = with_settings(command, arguments, settings, model)
+    for path in filter(None, (arguments.get("OUT"), options.rest, options.report, options.learn)):
+        if settings and os.path.exists(path) and settings.path.samefile(path):
+            raise InputError(f"{path} holds the settings of this run. Choose another path.")
     if origin and not options.json:
         print(printable(origin), file=sys.stderr)
     return options

@@ -27,7 +27,7 @@ class Result:
 
     def __init__(self, _model: Model, _job: Job) -> None:
         self._model = _model
-        self._protected = _job.protected
+        self._files = _job.files
         self.report: dict[str, Any] = _job.record.to_dict()
 
     @functools.cached_property
@@ -39,7 +39,8 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model atomically, with external data if the input had it or if it is over 2 GB."""
         with memory_guard():
-            save(self._model, Path(path), self._protected)
+            self._files.require_free(Path(path))
+            save(self._model, Path(path))
 
     def __str__(self) -> str:
         return summary_text(self.report)

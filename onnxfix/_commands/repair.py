@@ -14,10 +14,11 @@ from onnx import ModelProto
 from onnxfix._check.checker import Checker, require_loadable
 from onnxfix._check.diff import Diff
 from onnxfix._commands import asking
+from onnxfix._commands.used_files import UsedFiles
 from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.verdict import FAILED, unchecked
-from onnxfix._files.load import Source, load, require_unchanged, weight_files
-from onnxfix._files.save import require_writable, save
+from onnxfix._files.load import Source, load, require_unchanged
+from onnxfix._files.save import save
 from onnxfix._graph import schemas
 from onnxfix._graph.ir import Model, Node
 from onnxfix._inputs.sampler import Sampler
@@ -79,8 +80,8 @@ class Job:
         report_outputs.require_possible(options)
         progress.stage("reading the model")
         self.loaded = load(source)
-        self.protected = weight_files(self.loaded)
         name = "" if isinstance(source, ModelProto) else os.fspath(source)
+        self.files = UsedFiles(name, self.loaded, self.target, options)
         self.record = Record(name, self.target, self.loaded, self._library.repair_name)
         self._original: Original | None = None
         self._attempted_target = self.target
@@ -154,26 +155,16 @@ class Job:
 
     def execute(self, destination: Path | None = None) -> Model:
         """Repair and check; with a destination, save too. Reports are written whatever the outcome."""
+        if destination:
+            self.files.require_free(destination)
+            self.record.output = os.fspath(destination)
         try:
-            if destination:
-                require_writable(destination)
-                self.record.output = os.fspath(destination)
-            self._require_free_rest(destination)
             return self._execute(destination)
         except OnnxFixError as error:
             self.record.error = error
             self._write_reports()
             error.report = self.record.to_dict()
             raise
-
-    def _require_free_rest(self, destination: Path | None) -> None:
-        if self.options.rest is None:
-            return
-        rest = Path(self.options.rest)
-        others = (self.record.source, destination, self.options.report, self.options.learn)
-        if rest.resolve() in {*self.protected, *(Path(path).resolve() for path in others if path)}:
-            raise InputError(f"--rest names {rest}, which this run reads or writes already. Choose another path.")
-        require_writable(rest)
 
     def _execute(self, destination: Path | None) -> Model:
         options = self.options
@@ -207,7 +198,7 @@ class Job:
 
         if destination:
             progress.stage("writing the model")
-            save(model, destination, self.protected, accept)
+            save(model, destination, accept)
         else:
             accept(None)
         return model
@@ -260,7 +251,7 @@ class Job:
                 raise VerificationError(f"The two parts in a row differ from the original: {rest.verdict.reason}.")
             self._write_reports()
 
-        save(rest.model, Path(self.record.rest_path), self.protected, accept)
+        save(rest.model, Path(self.record.rest_path), accept)
 
     def _check_expected(self) -> None:
         if self.options.expected is not None:

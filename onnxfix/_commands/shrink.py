@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from onnxfix._diagnosis.minimize import Shrunk, shrunk
 from onnxfix._diagnosis.submodels import Submodel
 from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.tolerance import Tolerance
-from onnxfix._files.save import require_writable, save
+from onnxfix._files.save import save, save_beside
 from onnxfix._graph import schemas
 from onnxfix._graph.ir import Node
 from onnxfix._pipeline.options import Options
@@ -39,8 +40,10 @@ class _Reproducer:
 def shrink(source: Path, destination: Path, options: Options) -> dict[str, Any]:
     """The report has no `output` if the runtime gets the model right."""
     job = Job(source, options)
-    arrays = destination.with_suffix(".npz")
-    _require_free(destination, arrays, source, job)
+    if destination.suffix.lower() == ".npz":
+        raise InputError(f"{destination} is where the arrays would go. Name a file that ends in .onnx.")
+    # Unlike a repair, a small model is no replacement for IN.
+    job.files.require_free(destination, in_place=False)
     with connect(job.target, options) as runtime:
         judge = Judge(runtime, options)
         candidate = _as_given(job)
@@ -54,7 +57,8 @@ def shrink(source: Path, destination: Path, options: Options) -> dict[str, Any]:
     assert small.judgement.symptom
     right = judge.with_right_outputs(small.part.model, small.part.feeds[:1])
     want = right.examples[0].want if right else None
-    save(small.part.model, destination, job.protected, lambda _: _save_arrays(arrays, small.part, want))
+    arrays = save_beside(destination, ".npz", _packed(small.part, want))
+    save(small.part.model, destination)
     return report | {
         "output": os.fspath(destination),
         "arrays": os.fspath(arrays),
@@ -69,18 +73,6 @@ def shrink(source: Path, destination: Path, options: Options) -> dict[str, Any]:
     }
 
 
-def _require_free(destination: Path, arrays: Path, source: Path, job: Job) -> None:
-    """Unlike a repair, a small model is no replacement for IN."""
-    data = job.options.input_data
-    taken = {source.resolve(), *job.protected, *([Path(data).resolve()] if data else [])}
-    if destination == arrays:
-        raise InputError(f"{destination} is where the arrays would go. Name a file that ends in .onnx.")
-    for path in (destination, arrays):
-        require_writable(path)
-        if path.resolve() in taken:
-            raise InputError(f"shrink would write over {path}, which it reads. Choose another OUT.")
-
-
 def _as_given(job: Job) -> Candidate:
     model = job.original.model
     baseline = job.original.checker.baseline
@@ -93,7 +85,7 @@ def _as_given(job: Job) -> Candidate:
 def _judged_as_saved(judge: Judge, candidate: Candidate, source: Path, job: Job) -> Judgement:
     """The user's own bytes, since onnxfix writes some things differently, such as Constant nodes."""
     real = source.resolve()
-    weights = job.protected - {real}
+    weights = job.loaded.data_files - {real}
     # Weights that it reaches through links have other names than it calls them by.
     is_linked = source.is_symlink() or not all(path.is_relative_to(real.parent) for path in weights)
     if job.original.edits or (weights and is_linked):
@@ -125,15 +117,13 @@ def _smallest(judge: Judge, candidate: Candidate, judgement: Judgement, job: Job
     )
 
 
-def _save_arrays(path: Path, part: Submodel, want: Sequence[Any] | None) -> None:
-    """In the form that --input-data and --expected read."""
+def _packed(part: Submodel, want: Sequence[Any] | None) -> bytes:
+    """The arrays, in the form that --input-data and --expected read."""
     graph = part.model.graph
     values = {f"in:{name}": part.feeds[0][name] for name in graph.input_names}
     values |= {f"out:{name}": value for name, value in zip(graph.output_names, want or (), strict=False)}
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     plain: dict[str, Any] = {name: each.astype(str) if each.dtype == object else each for name, each in arrays.items()}
-    try:
-        with open(path, "wb") as file:
-            np.savez(file, **plain)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+    packed = io.BytesIO()
+    np.savez(packed, **plain)
+    return packed.getvalue()

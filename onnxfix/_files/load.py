@@ -31,10 +31,6 @@ def load(source: Source) -> Model:
     raise InputError(f"The model must be a path or an onnx.ModelProto, not a {type(source).__name__}.")
 
 
-def weight_files(model: Model) -> set[Path]:
-    return {file.path.resolve() for file in _mapped_files(model)} | model.data_files
-
-
 def require_unchanged(model: Model) -> None:
     """Raises InputError if a file that holds the model's weights was written to since it was loaded."""
     for file in _mapped_files(model):

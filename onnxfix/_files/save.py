@@ -10,16 +10,15 @@ import re
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx import TensorProto
 
 from onnxfix._files import wire
-from onnxfix._files.load import load, weight_files
 from onnxfix._graph.ir import Model
-from onnxfix._graph.tensor import Blob, Tensor
+from onnxfix._graph.tensor import Blob, MappedFile, Tensor
 from onnxfix._graph.writing import write_model
 from onnxfix._support import limits
 from onnxfix._support.errors import InputError
@@ -67,9 +66,19 @@ def _staging(path: Path) -> Iterator[Path]:
         raise _unwritable(path, error) from None
 
 
+def _take_permissions(staged: Path, path: Path) -> None:
+    """Those who may read `path` may read the new file, and nobody else."""
+    if not path.exists():
+        return
+    status = path.stat()
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # Only a member may give a file to a group.
+            os.chown(staged, -1, status.st_gid)
+    os.chmod(staged, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
+
+
 def _commit(staged: Path, path: Path) -> None:
-    if path.exists():
-        os.chmod(staged, stat.S_IMODE(path.stat().st_mode) | stat.S_IWUSR)
+    _take_permissions(staged, path)
     os.replace(staged, path)
 
 
@@ -79,10 +88,20 @@ def save_text(path: Path, text: str) -> None:
         _commit(folder / "text", path)
 
 
-def save(
-    model: Model, path: Path, protected: Collection[Path] = (), accept: Callable[[Path], None] | None = None
-) -> None:
-    """`accept` sees the finished file first, and may raise. Files in `protected` are never removed."""
+def save_beside(path: Path, suffix: str, content: bytes) -> Path:
+    """Write a file that goes with `path` and that the user did not name. Returns the name that was free for it."""
+    with _staging(path) as folder:
+        staged = folder / "content"
+        staged.write_bytes(content)
+        _take_permissions(staged, path)
+        while True:
+            beside = path.with_name(_free_name(staged, path.parent, path.stem, suffix))
+            if _added(staged, beside) or _is_copy(beside, staged):
+                return beside
+
+
+def save(model: Model, path: Path, accept: Callable[[Path], None] | None = None) -> None:
+    """`accept` sees the finished file first, and may raise. No weights file is ever removed or written over."""
     has_weights = any(tensor.is_weight for tensor in model.graph.all_constants().values())
     with _staging(path) as folder:
         staged = folder / path.name
@@ -90,81 +109,87 @@ def save(
             _write_single(model, staged)
             if accept:
                 accept(staged)
-            with _locked(path.parent):
-                _publish(staged, None, path, protected)
+            _commit(staged, path)
             return
         weights = staged.with_name(staged.name + ".data")
         places = _write_weights(model, weights)
+        _take_permissions(weights, path)
         # The model names its weights file, so if another run takes that name meanwhile, it is written again.
         while True:
-            weights = weights.rename(weights.with_name(_free_name(weights, path)))
-            _write_without_weights(model, staged, weights.name, places)
+            name = _free_name(weights, path.parent, path.name, ".data", lambda name: _is_read(name, path))
+            weights = weights.rename(weights.with_name(name))
+            _write_without_weights(model, staged, name, places)
             if accept:
                 accept(staged)
-            with _locked(path.parent):
-                if not _holds_other_data(path.with_name(weights.name), weights):
-                    _publish(staged, weights, path, protected)
-                    return
+            if _published(staged, weights, path):
+                return
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Let one run at a time switch files in a folder, where the system can lock one."""
-    with contextlib.ExitStack() as cleanup:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                cleanup.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                # Closing would not unlock it while a child of another thread has the descriptor too.
-                cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
-
-
-def _holds_other_data(file: Path, weights: Path) -> bool:
-    if not os.path.lexists(file):
+def _published(staged: Path, weights: Path, path: Path) -> bool:
+    """Move the weights and then the model into place. False if other weights have their name by now."""
+    beside = path.with_name(weights.name)
+    is_new = _added(weights, beside)
+    if not (is_new or _is_copy(beside, weights)):
         return False
-    return file.is_symlink() or not filecmp.cmp(file, weights, shallow=False)
-
-
-def _publish(staged: Path, weights: Path | None, path: Path, protected: Collection[Path]) -> None:
-    """Move the weights and then the model into place, and remove the weights of the model that was there."""
-    outdated = _own_weights(path) - set(protected)
-    added = None
     try:
-        if weights:
-            beside = path.with_name(weights.name)
-            outdated.discard(beside.resolve())
-            if not beside.exists():
-                added = beside
-                weights.rename(beside)
         _commit(staged, path)
     except BaseException:
-        if added and staged.exists():
-            added.unlink(missing_ok=True)
+        if is_new and not _names(path, beside.name):
+            beside.unlink(missing_ok=True)
         raise
-    for file in outdated:
-        with contextlib.suppress(OSError):
-            file.unlink()
+    return True
 
 
-def _named_after(path: Path) -> list[Path]:
-    pattern = re.compile(re.escape(path.name) + r"(\.[0-9a-f]{12})?\.data")
-    files = (file for file in path.parent.iterdir() if pattern.fullmatch(file.name))
-    return sorted(file for file in files if file.is_file() and not file.is_symlink())
-
-
-def _own_weights(path: Path) -> set[Path]:
-    """The weights files that an earlier save to this path made."""
-    ours = {file.resolve() for file in _named_after(path)}
-    if not ours:
-        return set()
+def _added(staged: Path, path: Path) -> bool:
+    """Move a file to a name that nothing has. Of two runs that try at once, one fails."""
     try:
-        return ours & weight_files(load(path))
-    except InputError:
-        return set()
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    try:
+        os.replace(staged, path)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+    return True
+
+
+def _is_copy(file: Path, staged: Path) -> bool:
+    try:
+        return not file.is_symlink() and filecmp.cmp(file, staged, shallow=False)
+    except OSError:
+        return False
+
+
+def _is_read(name: str, path: Path) -> bool:
+    """Whether a model beside `path`, such as a copy of an earlier one, would take a file of this name for its own."""
+    others = (file for file in path.parent.iterdir() if file.name != path.name)
+    return any(_names(file, name) for file in others if ".onnx" in file.name.lower() and file.suffix != ".data")
+
+
+def _names(model: Path, weights: str) -> bool:
+    try:
+        return model.is_file() and os.fsencode(weights) in wire.without_weights(MappedFile(model))
+    except (OSError, InputError, wire.WireError):
+        return False
+
+
+def _free_name(
+    staged: Path, folder: Path, stem: str, suffix: str, is_reserved: Callable[[str], bool] = lambda name: False
+) -> str:
+    """The name of a file with the same content; or else the plain name if it is free; or else one with a hash."""
+    pattern = re.compile(re.escape(stem) + r"(\.[0-9a-f]{12})?" + re.escape(suffix))
+    for file in sorted(folder.iterdir()):
+        if pattern.fullmatch(file.name) and _is_copy(file, staged):
+            return file.name
+    name = stem + suffix
+    if not (os.path.lexists(folder / name) or is_reserved(name)):
+        return name
+    with open(staged, "rb") as content:
+        digest = hashlib.file_digest(content, "sha256")
+    while os.path.lexists(folder / (name := f"{stem}.{digest.hexdigest()[:12]}{suffix}")):
+        digest.update(b"taken")
+    return name
 
 
 def _chunks(raw: Blob | bytes) -> Iterable[bytes]:
@@ -217,20 +242,3 @@ def _write_without_weights(model: Model, staged: Path, location: str, places: _P
     with open(staged, "wb") as file:
         file.write(write_model(model, store).SerializeToString())
         _finish(file)
-
-
-def _free_name(weights: Path, path: Path) -> str:
-    """OUT.data, unless other weights have that name: overwriting those would break the model that reads them."""
-    for file in _named_after(path):
-        with contextlib.suppress(FileNotFoundError):  # Another run has just replaced it.
-            if filecmp.cmp(file, weights, shallow=False):
-                return file.name
-    name = f"{path.name}.data"
-    if not os.path.lexists(path.with_name(name)):
-        return name
-    with open(weights, "rb") as content:
-        digest = hashlib.file_digest(content, "sha256")
-    while os.path.lexists(path.with_name(name)):
-        name = f"{path.name}.{digest.hexdigest()[:12]}.data"
-        digest.update(b"taken")
-    return name

@@ -138,12 +138,12 @@ def test_external_data_in_and_out_and_in_place(cli, tmp_path):
         assert_close(run(tmp_path / name, X), run(layer(), X))
 
 
-def test_new_weights_replace_the_earlier_outs(cli, tmp_path):
+def test_new_weights_leave_the_earlier_ones_alone(cli, tmp_path):
     for seed in range(3):
         source = tmp_path / f"in{seed}" / "m.onnx"
         source.parent.mkdir()
         assert cli(save_external(layer(seed), source), "out.onnx")[0] == 0
-        assert len(list(tmp_path.glob("*.data"))) == 1
+        assert len(list(tmp_path.glob("*.data"))) == seed + 1
         assert_close(run(tmp_path / "out.onnx", X), run(layer(seed), X))
 
 
