@@ -185,7 +185,7 @@ class _Server:
             [dict(zip(message["inputs"], values)) for values in feeds],
             [Output(*output) for output in message["outputs"]],
             message["runnable"],
-            self._settings,
+            dict(self._settings, **message.get("settings", {})),
         )
         try:
             for index, values in enumerate(self._adapter.run(request) or ()):
