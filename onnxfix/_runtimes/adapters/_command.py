@@ -26,10 +26,11 @@ def run(request: Request) -> Optional[List[List[Any]]]:
         outputs = os.path.join(folder, "out.npz")
         save_values(inputs, list(feed.values()))
         _call([*request.settings["command"], request.model, inputs, outputs])
-        if not os.path.exists(outputs):
-            return None
-        results.append(_outputs(outputs))
-    return results
+        if os.path.exists(outputs):
+            results.append(_outputs(outputs))
+    if 0 < len(results) < len(request.feeds):
+        raise RuntimeError("it wrote OUT.npz for some inputs, and not for others")
+    return results or None
 
 
 def _call(words: List[str]) -> None:
