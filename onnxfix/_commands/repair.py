@@ -29,7 +29,7 @@ from onnxfix._pipeline.blockers import dry_run, remaining_blockers, require_vali
 from onnxfix._pipeline.contract import Context, built_in
 from onnxfix._pipeline.edit_contract import EditBlocked
 from onnxfix._pipeline.options import Options, PathOption
-from onnxfix._pipeline.origin import origin_of
+from onnxfix._pipeline.origin import origins
 from onnxfix._pipeline.original import Original
 from onnxfix._pipeline.rest import Rest, check_in_a_row, rest_of
 from onnxfix._pipeline.runner import run_passes
@@ -297,9 +297,9 @@ class Job:
         tolerance = tolerance_for(self.options, attempt.caveats).after(computed_types(original))
         return Candidate(attempt.model, examples, replace(tolerance, retyped=True))
 
-    def users_node(self, node: Node) -> Node:
-        """The original's node that a node of the last attempt is, or was written for."""
-        return origin_of(node, self._attempt, self.original.model)
+    def users_nodes(self) -> dict[Node, Node]:
+        """For each node of the last attempt, the original's node that it is or was written for."""
+        return origins(self._attempt, self.original.model)
 
     def dry_repair(self, model: Model, target: Target) -> tuple[Model, list[Problem]]:
         """Run the built-in passes on another model, such as a part of the result, without the check."""

@@ -6,8 +6,8 @@ from onnxfix._graph.ir import Model, Node
 from onnxfix._pipeline.attempt import Attempt
 
 
-def origin_of(node: Node, attempt: Attempt, original: Model) -> Node:
-    """The original's node that a node of the result is or was written for, or else the node itself.
+def origins(attempt: Attempt, original: Model) -> dict[Node, Node]:
+    """For each node of the result that has one, the original's node that it is or was written for.
 
     A rewrite keeps the names of its node's results, so the first such name on the way down tells.
     """
@@ -19,9 +19,9 @@ def origin_of(node: Node, attempt: Attempt, original: Model) -> Node:
         for name in (samples.name(old), samples.output_name(old))
     }
     index = attempt.model.graph.index
-    reached = [node]
-    for each in reached:
-        if maker := next(filter(None, map(makers.get, each.outputs)), None):
-            return maker
-        reached += [reader for name in each.outputs if name for reader in index.readers(name) if reader not in reached]
-    return node
+    found: dict[Node, Node] = {}
+    for node in reversed(list(attempt.model.graph.all_nodes())):
+        readers = [reader for name in node.outputs for reader in index.readers(name)]
+        if maker := next(filter(None, [*map(makers.get, node.outputs), *map(found.get, readers)]), None):
+            found[node] = maker
+    return found
