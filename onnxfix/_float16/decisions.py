@@ -52,7 +52,7 @@ def magnified(exact: Feed, rounded: Feed, factor: int) -> Feed:
         value = exact[name]
         if not is_single(value) or rounded[name].shape != value.shape:
             return value
-        return value + np.nan_to_num(rounded[name] - value, posinf=0, neginf=0) * np.float32(factor)
+        return np.asarray(value + np.nan_to_num(rounded[name] - value, posinf=0, neginf=0) * np.float32(factor))
 
     return {name: moved(name) for name in exact}
 

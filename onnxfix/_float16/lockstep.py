@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,11 @@ from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._inputs.capture import without_plugins
 from onnxfix._support import progress
+from onnxfix._support.errors import VerificationError
+
+# An output of fewer elements can be near 0 by chance, and then any error is large beside it.
+_FEW_ELEMENTS = 16
+_REDRAWS = 7
 
 _Values = MutableMapping[str, Both]
 
@@ -51,11 +56,13 @@ class Measurement:
     often_tipped: set[str] = field(default_factory=set)
     # When locating: the nodes at which the error first passed the tolerance.
     suspects: dict[str, str] = field(default_factory=dict)
-    # The nodes that ran, by their first outputs.
+    # The nodes that ran and gave values, by their first outputs.
     reached: set[str] = field(default_factory=set)
     evaluators: frozenset[str] = frozenset()
-    # Why the model could not be run as it is.
+    # Why the run broke off.
     obstacle: str = ""
+    # Whether made-up values stood in for a plugin's results.
+    has_stand_ins: bool = False
 
     def add_fault(self, tensor: str, how: str, error: float) -> None:
         self.faults.setdefault(tensor, how)
@@ -72,21 +79,30 @@ class Simulator:
     counts_ties: bool = False
     # The first outputs of decisions that are to fall the other way somewhere. No decision is then set right.
     tipping: frozenset[str] = frozenset()
+    # Gives other inputs like the feed with a number, for a seed. A small output that misses is judged over several.
+    redrawn: Callable[[int, int], Feed] | None = None
 
     def measure(self, model: Model, kept: Collection[str] = (), locate: bool = False) -> Measurement:
         """`kept` has the first outputs of the nodes that stay float32. Locating starts afresh after each suspect."""
         progress.stage("running the model in float16")
         return guarded(lambda: self._measure(model, kept, locate), "float16")
 
+    def ranges(self, model: Model) -> Ranges | None:
+        """Of the float32 run alone, which takes less than half the time. None if that does not reach its end."""
+        try:
+            measured = self.measure(model, {node.result for node in model.graph.all_nodes()})
+        except (VerificationError, MemoryError):
+            return None
+        return None if measured.obstacle else measured.ranges
+
     def _measure(self, model: Model, kept: Collection[str], locate: bool) -> Measurement:
         stand_in = without_plugins(model)
         run = _Lockstep(stand_in, self, kept, locate)
-        if stand_in is not model:
-            run.found.obstacle = "no evaluator has all of its operators, so some values were made up"
+        run.found.has_stand_ins = stand_in is not model
         try:
             with np.errstate(all="ignore"):
-                for feed in self.feeds:
-                    run.whole(feed)
+                for number, feed in enumerate(self.feeds):
+                    run.whole(feed, number)
         except (CannotRun, RunFailed) as error:
             run.found.obstacle = str(error)
         return run.finished()
@@ -99,6 +115,7 @@ class _Lockstep:
         self._locates = locate
         self._counts_ties = simulator.counts_ties
         self._tipping = simulator.tipping
+        self._redrawn = simulator.redrawn
         self._kernels = Kernels(model, simulator.seconds)
         self._constants = model.graph.all_constants()
         facts = facts_of(model)
@@ -110,16 +127,49 @@ class _Lockstep:
         self.found = Measurement()
         # What the branches did that the samples do not take. It counts only where there is nothing better.
         self._untaken = Measurement()
+        # By tensor: the floats from which a node selected nothing, as from the boxes of a frame of noise.
+        self._unselected: dict[str, Both] = {}
 
-    def whole(self, feed: Feed) -> None:
+    def whole(self, feed: Feed, number: int) -> None:
+        self._unselected.clear()
+        outputs = self._outputs(feed)
+        for name, value in (outputs | self._pooled(outputs, number)).items():
+            self._judge(name, value, f"the output {name!r}")
+        if any(_is_empty(value) for value in outputs.values()):
+            for name, value in self._unselected.items():
+                self._judge(name, value, repr(name))
+
+    def _outputs(self, feed: Feed) -> dict[str, Both]:
         graph = self._model.graph
         inputs = [Both.same(widened(feed[name])) for name in graph.input_names]
-        for name, value in zip(graph.output_names, self._graph(graph, inputs, {}), strict=True):
-            difference = self._tolerance.compare(value.exact, value.rounded)
-            self.found.difference = worst([self.found.difference, difference])
-            self.found.error = max(self.found.error, difference.error)
-            if difference.exceeded:
-                self.found.add_fault(name, f"in the output {name!r}, {difference}", difference.error)
+        return dict(zip(graph.output_names, self._graph(graph, inputs, {}), strict=True))
+
+    def _pooled(self, outputs: Mapping[str, Both], number: int) -> dict[str, Both]:
+        """The small outputs that miss the tolerance, each with its values on other inputs like these."""
+        pools = {
+            name: [value]
+            for name, value in outputs.items()
+            if is_single(value.exact) and value.exact.size < _FEW_ELEMENTS
+            if self._tolerance.compare(value.exact, value.rounded).exceeded
+        }
+        if not (pools and self._redrawn):
+            return {}
+        for seed in range(1, _REDRAWS + 1):
+            with self._speculating(Measurement()):
+                others = self._outputs(self._redrawn(number, seed))
+                for name, pool in pools.items():
+                    pool += [others[name]] if others[name].exact.shape == pool[0].exact.shape else []
+        return {
+            name: Both(np.stack([each.exact for each in pool]), np.stack([each.rounded for each in pool]))
+            for name, pool in pools.items()
+        }
+
+    def _judge(self, name: str, value: Both, place: str) -> None:
+        difference = self._tolerance.compare(value.exact, value.rounded)
+        self.found.difference = worst([self.found.difference, difference])
+        self.found.error = max(self.found.error, difference.error)
+        if difference.exceeded:
+            self.found.add_fault(name, f"in {place}, {difference}", difference.error)
 
     def finished(self) -> Measurement:
         self.found.ranges = Ranges(self._untaken.ranges | self.found.ranges)
@@ -132,8 +182,13 @@ class _Lockstep:
         values = collections.ChainMap(own, outer)
         self._store(values, dict(zip(graph.input_names, inputs, strict=True)))
         for node, finished in zip(graph.nodes, self._last_reads[id(graph)], strict=True):
-            self._store(values, self._control(node, values) or self._compute(node, values))
-            self.found.reached.add(node.result)
+            results = self._control(node, values) or self._compute(node, values)
+            self._store(values, results)
+            if not all(map(_is_empty, results.values())):
+                self.found.reached.add(node.result)
+            elif self.found is not self._untaken:
+                read = {name: values[name] for name in node.inputs if name in values}
+                self._unselected |= {n: v for n, v in read.items() if is_single(v.exact) and not _is_empty(v)}
             for name in finished:
                 own.pop(name, None)
         return [self._read(name, values) for name in graph.output_names]
@@ -163,7 +218,7 @@ class _Lockstep:
             results = self._graph(branches.pop(bool(inputs[0].exact.item())), [], values)
             first = {inner.result for inner in branches[0].nodes[:1]}
             if first - self.found.reached - self._untaken.reached:
-                with self._speculating():
+                with self._speculating(self._untaken):
                     self._graph(branches[0], [], values)
         elif node.kind == "Loop" or (node.kind == "Scan" and node.opset > 8):
             run = run_loop if node.op == "Loop" else run_scan
@@ -173,9 +228,9 @@ class _Lockstep:
         return {name: value for name, value in zip(node.outputs, results, strict=False) if name}
 
     @contextlib.contextmanager
-    def _speculating(self) -> Iterator[None]:
+    def _speculating(self, aside: Measurement) -> Iterator[None]:
         found = self.found
-        self.found = self._untaken
+        self.found = aside
         try:
             with contextlib.suppress(CannotRun, RunFailed):
                 yield
@@ -252,6 +307,10 @@ class _Lockstep:
     def _is_on_indices(self, inputs: Feed) -> bool:
         floats = [name for name, value in inputs.items() if is_single(value) and name not in self._constants]
         return bool(floats) and self._indices.issuperset(floats)
+
+
+def _is_empty(value: Both) -> bool:
+    return isinstance(value.exact, np.ndarray) and not value.exact.size
 
 
 def _last_reads(graph: Graph) -> list[list[str]]:

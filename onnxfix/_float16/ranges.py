@@ -69,6 +69,9 @@ class Ranges(dict[str, Range]):
         if array.size:
             self[name] = self[name] | Range.of(array) if name in self else Range.of(array)
 
+    def joined(self, later: Ranges) -> Ranges:
+        return Ranges(later | self | {name: self[name] | later[name] for name in self.keys() & later.keys()})
+
     def peak(self, name: str) -> float:
         return self[name].peak if name in self else 0.0
 

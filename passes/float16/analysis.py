@@ -43,10 +43,12 @@ class Mitigation:
 class RangeAnalysis:
     """A model with the ranges that were measured on it."""
 
-    def __init__(self, model: Model, ranges: Ranges, margin: float) -> None:
+    def __init__(self, model: Model, ranges: Ranges, margin: float, far: Ranges | None = None) -> None:
         """`margin` is how many times larger than measured a square or an exponential is taken to become."""
         self.model = model
-        self.ranges = ranges
+        # Of the samples alone, and of the extreme inputs too.
+        self.usual = ranges
+        self.ranges = ranges.joined(far) if far else ranges
         self.facts = facts_of(model)
         self._margin = margin
         self._index = model.graph.index

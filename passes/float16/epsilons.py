@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from onnxfix._toolkit.graph import Node
@@ -29,9 +29,23 @@ class LostEpsilon:
 
 def lost_epsilons(analysis: RangeAnalysis) -> Iterator[LostEpsilon]:
     for node in analysis.nodes("Add", "Clip", "Max"):
-        guard = analysis.guard(node)
-        if guard and vanishes(guard[1]) and (nodes := _way_to_poles(node.result, analysis)):
-            yield LostEpsilon(node, *guard, tuple(nodes))
+        if lost := lost_epsilon(node, analysis):
+            yield lost
+
+
+def lost_epsilon(node: Node, analysis: RangeAnalysis, factor: float = 1.0) -> LostEpsilon | None:
+    """`factor` is what a rewrite would multiply the epsilon by."""
+    guard = analysis.guard(node)
+    if guard and vanishes(guard[1] * factor) and (nodes := _way_to_poles(node.result, analysis)):
+        return LostEpsilon(node, *guard, tuple(nodes))
+    return None
+
+
+def only_divides(lost: LostEpsilon, analysis: RangeAnalysis, through: Collection[str] = MOVERS) -> bool:
+    """Under a division, epsilon serves to make 0/0 zero, and any small number does that. A logarithm needs its own."""
+    return all(
+        node.kind in through or (node.kind == "Div" and not analysis.number(node.inputs[0])) for node in lost.nodes
+    )
 
 
 def _way_to_poles(name: str, analysis: RangeAnalysis) -> list[Node]:
@@ -47,12 +61,8 @@ def _way_to_poles(name: str, analysis: RangeAnalysis) -> list[Node]:
 
 
 def rewrite_epsilons(analysis: RangeAnalysis) -> Iterator[Mitigation]:
-    """Under a division, epsilon serves to make 0/0 zero, and any small number does that. A logarithm needs its own."""
     for lost in lost_epsilons(analysis):
-        only_divides = all(
-            node.kind in MOVERS or (node.kind == "Div" and not analysis.number(node.inputs[0])) for node in lost.nodes
-        )
-        if only_divides:
+        if only_divides(lost, analysis):
             g = analysis.builder(lost.guard)
             result = g.op("Add" if lost.guard.op == "Add" else "Max", g.value(lost.tensor), SMALLEST)
             cure = f"it is now {SMALLEST:.1g}, which shows only in a division by less than 0.001"

@@ -58,10 +58,10 @@ class Findings:
     converted_count: int | None = None
 
     def outcome(self, model: Model, blockers: tuple[Problem, ...] = ()) -> Outcome:
-        verdict = self._verdict(bool(blockers))
+        verdict = self._verdict()
         flagged = tuple(self.layers.values()) if self.converted_count is None else ()
         evidence = Evidence(verdict, {"float16": self._report()}, flagged)
-        warnings = [] if blockers else self._warnings()
+        warnings = [] if blockers or self.converted_count is not None else self._on_hazards_left()
         return Outcome(model, self._summary(), tuple(warnings), blockers=blockers, evidence=evidence)
 
     def _flags(self) -> list[str]:
@@ -77,6 +77,7 @@ class Findings:
         ]
         return {
             "measured_on": "made-up inputs" if self.context.options.input_data is None else "--input-data",
+            "assumed": self.mitigator.assumptions,
             "hazards": [*(hazard.to_dict() for hazard in self.mitigator.cured), *kept],
             "kept_in_float32": list(self.layers.values()),
             "flags": self._flags(),
@@ -96,40 +97,27 @@ class Findings:
             parts.append(f"{counted(len(self.layers), 'node')} kept in float32")
         elif self.kept.hazards:
             parts.append(f"{counted(len(self.kept.hazards), 'hazard')} left")
+        if self.measured.obstacle:
+            parts.append("not measured")
+        elif any(hazard.kind is HazardKind.ROUNDING for hazard in self.kept.hazards) and self.layers:
+            parts.append("a larger --rtol would keep fewer")
         return "; ".join(parts) or ("nothing to rewrite" if self.measured.faults else "no hazard found")
 
-    def _verdict(self, is_refused: bool) -> Verdict:
+    def _verdict(self) -> Verdict:
         measured = self.measured
-        if measured.obstacle:
-            return unchecked(f"the model could not be run with every tensor in float16: {measured.obstacle}")
         if measured.faults:
             fault = next(iter(measured.faults.values()))
-            if is_refused or self.converted_count is not None:
-                return Verdict(FAILED, f"in float16, {fault}", measured.difference, measured.evaluators)
-            return unchecked(
-                f"float16's three digits alone move the results by {measured.error:.1%}, which no rewrite mends "
-                f"({fault}); judge on your data whether that is too much"
-            )
+            return Verdict(FAILED, f"in float16, {fault}", measured.difference, measured.evaluators)
+        if measured.obstacle:
+            why = f"the model could not be run with every tensor in float16: {measured.obstacle}"
+            # A plugin excuses only its own results.
+            return Verdict(FAILED, why) if measured.has_stand_ins else unchecked(why)
+        if measured.has_stand_ins:
+            return unchecked("no evaluator has all of the model's operators, so some values were made up")
         if not measured.difference.informative:
             return unchecked("the outputs were empty or all NaN on the inputs tried; pass --input-data")
         reason = f"in float16, near ties may fall the other way, as in {measured.tie}" if measured.tie else ""
         return Verdict(PASSED, reason, measured.difference, measured.evaluators)
-
-    def _warnings(self) -> list[str]:
-        found = []
-        if self.converted_count is None:
-            found += self._on_hazards_left()
-        elif any(hazard.kind is HazardKind.ROUNDING for hazard in self.kept.hazards) or not self.converted_count:
-            found.append(
-                f"{counted(len(self.layers), 'node')} stayed float32, for their range, for the target or to meet the "
-                "tolerance. A larger --rtol lets more become float16."
-            )
-        if self.context.options.input_data is None:
-            found.append(
-                "The ranges for float16 were measured on made-up inputs. Real ones can reach further: "
-                "pass some with --input-data."
-            )
-        return found
 
     def _on_hazards_left(self) -> list[str]:
         hazards = self.kept.hazards

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from onnxfix._toolkit.graph import SHAPE_READERS, Node
+from onnxfix._toolkit.graph import SELECT, SHAPE_READERS, Node
 from onnxfix._toolkit.numbers import halved
 from onnxfix._toolkit.simulator import Measurement, Simulator
 
@@ -97,6 +96,21 @@ class Float32Search:
         for lost in lost_epsilons(analysis):
             self.kept.add(Hazard(HazardKind.EPSILON, lost.guard, lost.why), [lost.guard, *lost.nodes])
 
+    def keep_unmeasured(self) -> None:
+        """The arithmetic behind a selection that was empty on every input tried."""
+        analysis = self._analysis
+        reached = self._runs[frozenset()].reached
+        nodes = (node for node in analysis.model.graph.all_nodes() if node.result not in reached)
+        if found := [node for node in nodes if node.kind not in SELECT and halved(node, analysis.facts).outputs]:
+            why = "no input tried gave it any values, so its range is not known; --input-data can show it"
+            self.kept.add(Hazard(HazardKind.OVERFLOW, found[0], why), found)
+
+    def keep_until_met(self) -> None:
+        """From the cheapest remedy to the dearest. Each does nothing once the tolerance is met."""
+        self.keep_by_error(self.few_nodes)
+        self.keep_all_but_weights()
+        self.keep_first_layers()
+
     def keep_all_but_weights(self) -> None:
         """Against an error that builds up everywhere. Most of the time and the size are in the nodes with weights."""
         if self._is_done():
@@ -110,7 +124,7 @@ class Float32Search:
         nodes = self._analysis.model.graph.all_nodes()
         others = [node for node in nodes if any(halved(node, facts)) and not has_weights(node)]
         if others:
-            why = "the rounding of float16 builds up past the tolerance, so only nodes with weights are converted"
+            why = "the rounding of float16 builds up past the tolerance, so only nodes with weights can be float16"
             self.kept.add(Hazard(HazardKind.ROUNDING, others[-1], why), others)
 
     def keep_first_layers(self) -> None:
@@ -137,10 +151,10 @@ class Float32Search:
                 enough = middle
         self.kept = with_first(enough)
 
-    def keep_by_error(self, most_nodes: float, at_most: float = math.inf) -> None:
+    def keep_by_error(self, most_nodes: float) -> None:
         """Keep the nodes where the error passes the tolerance, and ever more of what feeds them, until it is met.
 
-        Nothing changes if that takes more than `most_nodes` further nodes, or leaves an error above `at_most`.
+        Nothing changes if that takes more than `most_nodes` further nodes.
         """
         if self._is_done():
             return
@@ -150,8 +164,8 @@ class Float32Search:
         depth = 0
         while len((trial := self._with_cones(suspects, depth)).nodes) - len(self.kept.nodes) <= most_nodes:
             measured = self._run(trial)
-            if not measured.faults and measured.error <= at_most:
-                self.kept = self._trimmed(suspects, depth, at_most)
+            if not measured.faults:
+                self.kept = self._trimmed(suspects, depth)
                 return
             depth = 2 * depth or 1
             if len(self._with_cones(suspects, depth).nodes) == len(trial.nodes):
@@ -160,12 +174,11 @@ class Float32Search:
                     return
                 suspects = more
 
-    def _trimmed(self, suspects: list[Node], depth: int, at_most: float) -> Kept:
+    def _trimmed(self, suspects: list[Node], depth: int) -> Kept:
         """An error on the way need not reach the outputs, so try without the suspects of each operator."""
         for op, _ in collections.Counter(node.op for node in suspects).most_common(_MOST_RETRIES):
             fewer = [node for node in suspects if node.op != op]
-            measured = self._run(self._with_cones(fewer, depth))
-            if not measured.faults and measured.error <= at_most:
+            if not self._run(self._with_cones(fewer, depth)).faults:
                 suspects = fewer
         return self._with_cones(suspects, depth)
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 
 from onnxfix._toolkit.graph import Model
-from onnxfix._toolkit.numbers import Range, Tolerance
+from onnxfix._toolkit.numbers import Range, Ranges, Tolerance
 from onnxfix._toolkit.passes import Context, Goal, legalize
-from onnxfix._toolkit.simulator import Measurement, Simulator
+from onnxfix._toolkit.simulator import Extremes, Measurement, Simulator
 from onnxfix._toolkit.targets import problems
 
+from . import overflows
 from .analysis import Mitigation, RangeAnalysis, with_rewrites
 from .hazards import Hazard
+from .indices import index_computations, index_hazard
 
 # How many times larger than measured a square or an exponential is taken to become.
 _MARGIN_ON_DATA = 4
@@ -25,17 +28,27 @@ _MOST_TRIES = 5
 class Mitigator:
     """Applies mitigations. It holds the model so far, what was measured on it, and the hazards that were cured."""
 
-    def __init__(self, model: Model, context: Context, simulator: Simulator) -> None:
+    def __init__(self, model: Model, context: Context, simulator: Simulator, extremes: Extremes) -> None:
         self._context = context
         self._simulator = simulator
         self.cured: list[Hazard] = []
-        self._adopt(model, simulator.measure(model))
+        self._adopt(model, simulator.measure(model), Ranges())
         self.first_error = self.measured.error
+        usual = self.measured.ranges
+        # The others would only cost time in each later run.
+        telling = [
+            extreme
+            for extreme in ([] if self.measured.obstacle else extremes.far(usual))
+            if _out_of_range(RangeAnalysis(model, extreme.ranges, 1), self.analysis)
+        ]
+        self.assumptions = list(dict.fromkeys(words for extreme in telling for words in extreme.assumptions))
+        self.at_extremes = Simulator([extreme.feed for extreme in telling], simulator.tolerance, simulator.seconds)
+        self._adopt(model, self.measured, functools.reduce(Ranges.joined, (each.ranges for each in telling), Ranges()))
 
-    def _adopt(self, model: Model, measured: Measurement) -> None:
+    def _adopt(self, model: Model, measured: Measurement, far: Ranges) -> None:
         margin = _MARGIN_ON_NOISE if self._context.options.input_data is None else _MARGIN_ON_DATA
         self.measured = measured
-        self.analysis = RangeAnalysis(model, measured.ranges, margin)
+        self.analysis = RangeAnalysis(model, measured.ranges, margin, far)
 
     def apply(self, proposed: Iterable[Mitigation]) -> None:
         rewrites = _without_overlaps(proposed)
@@ -47,7 +60,10 @@ class Mitigator:
                 measured = self._simulator.measure(model)
                 wrong = self._changing(rewrites, measured)
                 if not wrong:
-                    self._adopt(model, measured)
+                    far = self.at_extremes.ranges(model) if self.at_extremes.feeds else Ranges()
+                    if far is None:
+                        return
+                    self._adopt(model, measured, far)
                     self.cured += [hazard for rewrite in rewrites for hazard in rewrite.hazards]
                     return
             rewrites = [rewrite for rewrite in rewrites if rewrite not in wrong]
@@ -80,6 +96,16 @@ class Mitigator:
             if name in after.ranges and name not in expected and _differ(old, after.ranges[name]):
                 return [rewrite for rewrite in rewrites if name in rewrite.nodes or name in rewrite.results]
         return []
+
+
+def _out_of_range(far: RangeAnalysis, usual: RangeAnalysis) -> bool:
+    """Whether something passes float16's limits at extreme inputs, and goes further than on the samples."""
+    indices = (nodes for nodes in index_computations(far) if index_hazard(nodes, far) != index_hazard(nodes, usual))
+    return (
+        any(far.ranges.peak(name) > usual.ranges.peak(name) for name in overflows.overflowing(far))
+        or any(overflows.inner_peak(node, far) > overflows.inner_peak(node, usual) for node in overflows.long_sums(far))
+        or any(indices)
+    )
 
 
 def _differ(old: Range, new: Range) -> bool:

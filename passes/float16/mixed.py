@@ -28,7 +28,7 @@ _COMFORTABLE = 1 / 3
 
 def convert_where_safe(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
     model = mitigator.analysis.model
-    if mitigator.measured.obstacle and not mitigator.measured.reached:
+    if mitigator.measured.obstacle:
         raise VerificationError(f"--to-fp16 has to measure the model, and cannot: {mitigator.measured.obstacle}.")
     search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
     _keep_by_form(mitigator, search.kept, context)
@@ -82,10 +82,7 @@ def _keep_refused(model: Model, kept: Kept, context: Context) -> None:
 
 
 def _meeting_tolerance(search: Float32Search, model: Model) -> Conversion:
-    """From the cheapest remedy to the dearest. Each does nothing once the tolerance is met."""
-    search.keep_by_error(search.few_nodes)
-    search.keep_all_but_weights()
-    search.keep_first_layers()
+    search.keep_until_met()
     return Conversion(model, search.kept.nodes)
 
 

@@ -42,7 +42,7 @@ class Norm:
     squaring: tuple[Node, ...]
     # From the reduction to the root, or to its reciprocal.
     steps: tuple[_Step, ...]
-    # The Div or Mul that applies the root to a tensor.
+    # The Div or Mul that applies the root to a tensor, or the Log that takes the level of a signal.
     user: Node | None
 
     @property
@@ -83,6 +83,8 @@ def _steps(reduction: Node, analysis: RangeAnalysis) -> tuple[_Step, ...]:
     steps = [_Step(reduction, 1 if reduction.op == "ReduceL2" else 2)]
     while (reader := analysis.sole_reader(steps[-1].node.result)) and (step := _next_step(steps[-1], reader, analysis)):
         steps.append(step)
+    if reader and reader.kind == "Log":
+        return tuple(steps)
     while steps and abs(steps[-1].degree) != 1:
         steps.pop()
     return tuple(steps)
@@ -107,6 +109,8 @@ def _next_step(last: _Step, node: Node, analysis: RangeAnalysis) -> _Step | None
 
 def _user(source: str, last: _Step, analysis: RangeAnalysis) -> Node | None:
     node = analysis.sole_reader(last.node.result)
+    if node and node.kind == "Log":
+        return node
     if node and last.degree == 1 and node.kind == "Div" and node.inputs[0] != last.node.result:
         return node
     return node if node and last.degree == -1 and node.kind == "Mul" and source in node.inputs else None
@@ -167,6 +171,8 @@ def _scaled(g: Builder, norm: Norm, analysis: RangeAnalysis) -> Value:
             value = g.op(step.node.op, *inputs)
     if norm.user is None:
         return value * scale if norm.steps[-1].degree == 1 else value / scale
+    if norm.user.op == "Log":
+        return g.Log(value) + g.Log(scale) * float(norm.steps[-1].degree)
     if norm.user.op == "Mul":
         return unit * value if keepdims else x / scale * value
     numerator = norm.user.inputs[0]

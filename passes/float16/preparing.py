@@ -10,13 +10,14 @@ from dataclasses import replace
 from onnxfix._toolkit.graph import Model, dtypes
 from onnxfix._toolkit.numbers import WHOLE_RTOL, Tolerance
 from onnxfix._toolkit.passes import Context, Outcome
-from onnxfix._toolkit.simulator import Measurement, Simulator
+from onnxfix._toolkit.simulator import Extremes, Measurement, Simulator, Stated
 from onnxfix._toolkit.targets import Problem
 
 from . import NEAR_TIES
 from .epsilons import rewrite_epsilons
 from .exponentials import rewrite_exponentials
 from .findings import Findings, with_layer_names
+from .hazards import Hazard, HazardKind
 from .indices import rewrite_steps
 from .keeping import Float32Search, Kept
 from .masks import rewrite_masks
@@ -25,7 +26,7 @@ from .mixed import convert_where_safe
 from .norms import rewrite_norms, tensors_of
 from .rescaling import rewrite_scales
 
-# Up to here, an error that no few nodes are to blame for is the plain cost of float16's three digits.
+# Up to here an error may be the plain cost of float16's three digits. Beyond it, something broke.
 _PLAIN_ROUNDING = 0.1
 
 
@@ -36,23 +37,35 @@ def prepared(model: Model, context: Context, runs_in_half: bool) -> Outcome | No
     is_all_in_half = context.target.computes_in == dtypes.FLOAT16
     counts_ties = is_all_in_half and NEAR_TIES not in context.skipped
     simulator = Simulator(feeds, _tolerance(context), options.time_limit, counts_ties)
-    mitigator = Mitigator(model, context, simulator)
+    extremes = Extremes(model, simulator, _stated(model, context))
+    # A converted file has to pass its own check, which takes each sample alone.
+    redrawn = None if options.to_fp16 or options.input_data is not None else extremes.redrawn
+    simulator = replace(simulator, feeds=[*feeds, *extremes.typical()], redrawn=redrawn)
+    mitigator = Mitigator(model, context, simulator, extremes)
     mitigator.apply(rewrite_masks(mitigator.analysis))
     if runs_in_half:
         _rewrite_ranges(mitigator, context)
-    if is_all_in_half and (not options.to_fp16 or _is_spoilt(mitigator.measured)):
-        return _all_in_half(mitigator, context, simulator)
+    if is_all_in_half:
+        outcome = _all_in_half(mitigator, context, simulator)
+        if outcome.blockers or not options.to_fp16:
+            return outcome
     if options.to_fp16:
         return convert_where_safe(mitigator, context, simulator)
     return _with_kept_layers(mitigator, context, simulator)
+
+
+def _stated(model: Model, context: Context) -> Stated:
+    real = () if context.options.input_data is None else model.graph.input_names
+    largest = {context.samples.name(name): tuple(ends[1]) for name, ends in context.ranges.items()}
+    return Stated(real, context.value_ranges, largest)
 
 
 def _tolerance(context: Context) -> Tolerance:
     """With --fp16 the file stays float32, so a strict --rtol is meant for that."""
     options = context.options
     if options.to_fp16 or (options.rtol or 0) > WHOLE_RTOL:
-        return Tolerance(WHOLE_RTOL if options.rtol is None else options.rtol, options.atol)
-    return Tolerance(WHOLE_RTOL)
+        return Tolerance(WHOLE_RTOL if options.rtol is None else options.rtol, options.atol, overall=True)
+    return Tolerance(WHOLE_RTOL, overall=True)
 
 
 def _rewrite_ranges(mitigator: Mitigator, context: Context) -> None:
@@ -73,48 +86,56 @@ def _is_spoilt(measured: Measurement) -> bool:
 def _with_kept_layers(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
     search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
     search.keep_by_range()
-    before = search.measured
-    if _is_spoilt(before):
+    if not mitigator.measured.obstacle:
+        search.keep_unmeasured()
+    if _is_spoilt(search.measured):
         search.keep_by_error(math.inf)
-    else:
-        # Layers that barely bring the error under the tolerance are not to blame for it.
-        search.keep_by_error(search.few_nodes, at_most=before.error / 2)
+    search.keep_until_met()
     model, layers = with_layer_names(mitigator.analysis.model, search.kept.nodes)
-    blockers = _blockers(search.kept, search.measured, context) if _is_spoilt(search.measured) else ()
+    blockers = _blockers(search.kept.hazards, search.measured, context) if search.measured.faults else ()
     return Findings(mitigator, context, search.kept, search.measured, layers).outcome(model, blockers)
 
 
 def _all_in_half(mitigator: Mitigator, context: Context, simulator: Simulator) -> Outcome:
-    """The target can keep nothing in float32, so what cannot be rewritten is a blocker if it spoils the results."""
+    """The target can keep nothing in float32, so what cannot be rewritten is a blocker if it shows in the results."""
     search = Float32Search(mitigator.analysis, simulator, mitigator.measured)
     search.keep_by_range()
-    blockers: tuple[Problem, ...] = ()
-    if _is_spoilt(mitigator.measured):
+    measured = mitigator.measured
+    if measured.faults:
         search.keep_by_error(search.few_nodes)
-        blockers = _blockers(search.kept, mitigator.measured, context)
+        blockers = _blockers(search.kept.hazards, measured, context)
+    elif search.kept.hazards and _is_spoilt(far := mitigator.at_extremes.measure(mitigator.analysis.model)):
+        measured = far
+        beyond = [hazard for hazard in search.kept.hazards if hazard.kind is not HazardKind.EPSILON]
+        blockers = _blockers(beyond, far, context, f"with {' and '.join(mitigator.assumptions)}, ")
     else:
         blockers = tuple(_near_ties(mitigator, simulator))
-    findings = Findings(mitigator, context, Kept({}, search.kept.hazards), mitigator.measured, {})
+    findings = Findings(mitigator, context, Kept({}, search.kept.hazards), measured, {})
     return findings.outcome(mitigator.analysis.model, blockers)
 
 
-def _blockers(needed: Kept, measured: Measurement, context: Context) -> tuple[Problem, ...]:
-    advice = "Cut the model there with --cut-at, and run the rest in float32."
+def _blockers(hazards: list[Hazard], measured: Measurement, context: Context, when: str = "") -> tuple[Problem, ...]:
+    ways = []
     if context.options.input_data is None:
-        advice += " If real inputs keep it in range, pass them with --input-data."
-    found = [Problem.at(hazard.node, f"in float16, {hazard.why}", advice) for hazard in needed.hazards]
-    fault = next(iter(measured.faults.values()))
-    return tuple(found) or (Problem.of_file("float16", f"float16 has too few digits for this model: {fault}"),)
+        ways.append("If real inputs differ, pass some with --input-data, or state their range with --value-range.")
+    if not _is_spoilt(measured):
+        enough = math.ceil(measured.error * 110) / 100
+        ways.append(f"The outputs move by {measured.error:.1%}; --rtol {enough:g} accepts that.")
+    advice = " ".join(["Cut the model there with --cut-at, and run the rest in float32.", *ways])
+    found = [Problem.at(hazard.node, f"in float16, {when}{hazard.why}", advice) for hazard in hazards]
+    why = f"float16 has too few digits for this model: {when}{next(iter(measured.faults.values()))}"
+    return tuple(found) or (replace(Problem.of_file("float16", why), advice=" ".join(ways)),)
 
 
 def _near_ties(mitigator: Mitigator, simulator: Simulator) -> Iterator[Problem]:
     """The decisions that rounding often tips, where that spoils the outputs. Each operator's are tried together."""
     model = mitigator.analysis.model
+    strict = replace(simulator, tolerance=replace(simulator.tolerance, overall=False), redrawn=None)
     by_operator = collections.defaultdict(list)
     for node in model.graph.all_nodes():
         if node.result in mitigator.measured.often_tipped:
             by_operator[node.op].append(node)
     for nodes in by_operator.values():
-        if _is_spoilt(replace(simulator, tipping=frozenset(node.result for node in nodes)).measure(model)):
+        if _is_spoilt(replace(strict, tipping=frozenset(node.result for node in nodes)).measure(model)):
             why = "in float16, near ties often fall the other way here, and that changes the outputs"
             yield from (Problem.at(node, why, f"To accept that, pass --skip {NEAR_TIES}.") for node in nodes)

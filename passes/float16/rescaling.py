@@ -15,10 +15,11 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfix._toolkit.graph import ORDERINGS, SHAPE_READERS, Graph, Node, Tensor, dtypes
-from onnxfix._toolkit.numbers import SMALLEST_NORMAL
+from onnxfix._toolkit.numbers import SMALLEST, SMALLEST_NORMAL, vanishes
 
 from . import overflows
 from .analysis import MOVERS, Mitigation, RangeAnalysis
+from .epsilons import lost_epsilon, only_divides
 from .hazards import Hazard, HazardKind, reaches
 
 # The peak that a large tensor is brought down to, which leaves room for eight times the measured values.
@@ -46,9 +47,10 @@ def rewrite_scales(analysis: RangeAnalysis, with_faint: bool) -> Iterator[Mitiga
     rescaler = _Rescaler(analysis)
     hazards = []
     for names, nodes in overflows.groups(overflows.overflowing(analysis), analysis):
-        if rescaler.can_carry(names, nodes):
-            rescaler.exponents.update((name, _exponent(analysis.ranges.peak(name), _HIGH)) for name in names)
-            cure = _cure(max(rescaler.exponents[name] for name in names))
+        exponents = {name: _exponent(analysis.ranges.peak(name), _HIGH) for name in names}
+        if rescaler.can_carry(names, nodes) and _loses_nothing(exponents, nodes, analysis):
+            rescaler.exponents |= exponents
+            cure = _cure(max(exponents.values()))
             hazards.append(Hazard(HazardKind.OVERFLOW, nodes[0], overflows.why(names, analysis), cure))
     for node in overflows.long_sums(analysis):
         if (rescaler.rule(node) and analysis.ranges.peak(node.inputs[0]) <= 4 * _HIGH) or node.inputs[
@@ -57,8 +59,9 @@ def rewrite_scales(analysis: RangeAnalysis, with_faint: bool) -> Iterator[Mitiga
             peak = overflows.inner_peak(node, analysis)
             is_of_squares = node.op in ("ReduceL2", "LpNormalization")
             exponent = _exponent(math.sqrt(peak), math.sqrt(_HIGH)) if is_of_squares else _exponent(peak, _HIGH)
-            rescaler.least_inputs[node.result] = exponent
-            hazards.append(Hazard(HazardKind.SUM, node, reaches("its sum reaches", peak), _cure(exponent)))
+            if _loses_nothing({node.inputs[0]: exponent}, [], analysis):
+                rescaler.least_inputs[node.result] = exponent
+                hazards.append(Hazard(HazardKind.SUM, node, reaches("its sum reaches", peak), _cure(exponent)))
     faint = [name for name, measured in analysis.ranges.items() if 0 < measured.peak < _FAINT] if with_faint else []
     for names, nodes in overflows.groups(faint, analysis):
         if not all(analysis.facts[name].stored for name in names) and rescaler.can_carry(names, nodes):
@@ -69,6 +72,18 @@ def rewrite_scales(analysis: RangeAnalysis, with_faint: bool) -> Iterator[Mitiga
     if hazards:
         rescaler.walk(analysis.model.graph, {})
         yield Mitigation(hazards, rescaler.nodes, rescaler.constants)
+
+
+def _loses_nothing(exponents: Mapping[str, int], nodes: list[Node], analysis: RangeAnalysis) -> bool:
+    """Room for the extreme inputs must not cost the usual ones their digits, nor a logarithm its epsilon."""
+    if any(0 < analysis.usual.peak(name) * 2.0**-exponent < _FAINT for name, exponent in exponents.items()):
+        return False
+    for node in nodes:
+        exponent = max(exponents.get(name, 0) for name in (*node.inputs, node.result))
+        lost = lost_epsilon(node, analysis, 2.0**-exponent)
+        if lost and not only_divides(lost, analysis, MOVERS | {"Sqrt"}):
+            return False
+    return True
 
 
 def _cure(exponent: int) -> str:
@@ -213,7 +228,12 @@ class _Rescaler:
         if node.result in self.least_inputs:
             needs.append(self.least_inputs[node.result])
         exponent = max(needs, default=0)
-        return self._with(node, dict.fromkeys(positions, exponent)), exponent
+        scaled = self._with(node, dict.fromkeys(positions, exponent))
+        if exponent > 0 and (lost := lost_epsilon(node, self._analysis, 2.0**-exponent)):
+            position = 1 - node.inputs.index(lost.tensor)
+            shape = self._analysis.facts[node.inputs[position]].static_shape if node.op != "Clip" else ()
+            scaled = scaled.with_input(position, self._constant(node.result, np.full(shape or (), SMALLEST)))
+        return scaled, exponent
 
     def _product(self, node: Node) -> tuple[Node, int]:
         signs = (1, -1 if node.op == "Div" else 1)
@@ -254,7 +274,9 @@ class _Rescaler:
     def _normalization(self, node: Node) -> tuple[Node, int]:
         exponent = self.least_inputs.get(node.result) or self._need(node.inputs[0])
         if epsilon := self._analysis.operands(node).get("epsilon"):
-            node = node.with_attrs(epsilon=float(np.float32(epsilon * 4.0**-exponent)))
+            scaled = epsilon * 4.0**-exponent
+            is_lost = vanishes(scaled) and not vanishes(epsilon)
+            node = node.with_attrs(epsilon=float(np.float32(SMALLEST if is_lost else scaled)))
         return self._with(node, {0: exponent}), 0
 
     def _exp(self, node: Node) -> tuple[Node, int]:

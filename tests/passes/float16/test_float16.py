@@ -156,7 +156,7 @@ def test_an_infinite_mask_becomes_finite():
     result = onnxfix.apply_passes(model, fp16=True)
     assert all(np.isfinite(onnx.numpy_helper.to_array(tensor)).all() for tensor in result.model.graph.initializer)
     assert error(outputs(result.model, {"x": X}), outputs(model, {"x": X})) < 1e-6
-    assert any("made-up inputs" in warning for warning in result.report["warnings"])
+    assert result.report["warnings"] == []
 
 
 def test_a_mask_stays_exact_for_a_row_that_was_not_measured():
@@ -170,7 +170,7 @@ def test_a_mask_stays_exact_for_a_row_that_was_not_measured():
 def test_a_norm_that_onnxfix_takes_apart_is_safe_at_any_magnitude(target):
     model = model_of("y = LayerNormalization(x, gain)", {"x": X}, gain=W[0])
     plain = onnxfix.apply_passes(model, target)
-    assert any("pass --fp16" in warning for warning in plain.report["warnings"])
+    assert "LayerNormalization" not in ops(plain.model)
     assert error_in_half(plain.model, model, {"x": 400 * X}) > 0.5
     safe = onnxfix.apply_passes(model, target, fp16=True)
     for scale in (0, 1e-3, 1, 400, 1e4):
