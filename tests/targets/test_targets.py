@@ -65,7 +65,7 @@ def test_a_named_release_gets_only_what_it_needs():
     assert "LayerNormalization" in ops(apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:8.6").model)
     assert {"LayerNormalization", "Gelu"} <= set(ops(apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:10.3").model))
     old = apply_passes(EXPORTS / "vit_opset20.onnx", "tensorrt:8.2")
-    assert any("normalization was taken apart" in warning for warning in old.report["warnings"])
+    assert "LayerNormalization" not in ops(old.model)
 
 
 def test_the_summary_is_exact_about_evidence():
