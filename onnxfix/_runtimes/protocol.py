@@ -7,13 +7,35 @@ import io
 import json
 import os
 import shutil
+import signal
+import threading
 from typing import IO, Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 # Whatever else a login script prints is skipped.
 MARK = b"\x1eonnxfix "
+# Reads modules as source from standard input, and starts the server. Nothing need be installed on the other side.
+# It is one line without single quotes, so that any login shell passes it on.
+# On a Jetson, numpy 1.19.5 dies of SIGILL unless OpenBLAS is told the processor's type.
+BOOTSTRAP = (
+    "import sys; "
+    'sys.path[:] = filter(None, sys.path); sys.version_info >= (3, 6) or sys.exit("Python 3.6 or later is needed"); '
+    "import json, os, platform; "
+    'platform.machine() == "aarch64" and os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8"); '
+    "given = json.loads(sys.stdin.buffer.readline().decode()); "
+    '[eval(compile(text, name, "exec"), vars(sys.modules.setdefault(name, type(sys)(name)))) '
+    'for name, text in given["modules"]]; '
+    'vars(sys.modules["onnxfix._runtimes.server"])[given.get("entry", "main")](given["modules"], *given["arguments"])'
+)
 _CHUNK_BYTES = 1 << 20
+_LINE_BYTES = 1 << 25
+# From here on, an exit code of Windows is the status of an exception, such as an access violation.
+_WINDOWS_EXCEPTIONS = 0x80000000
+
+
+class Trouble(Exception):
+    """An adapter's error for what is wrong with the machine and not with the model, such as a busy device."""
 
 
 class Output(NamedTuple):
@@ -36,6 +58,39 @@ class Request(NamedTuple):
     settings: Dict[str, Any]
 
 
+class Tail:
+    """A pipe for a process to print to. Only the last bytes are kept, so a flood fills neither memory nor disk."""
+
+    def __init__(self, limit: int) -> None:
+        self._read_end, self.write_end = os.pipe()
+        self._limit = limit
+        self._kept = bytearray()
+        self._reader = threading.Thread(target=self._drain, daemon=True)
+
+    def start(self) -> None:
+        """Call this once the process has been given `write_end`."""
+        os.close(self.write_end)
+        self._reader.start()
+
+    def _drain(self) -> None:
+        for chunk in iter(lambda: os.read(self._read_end, 1 << 16), b""):
+            self._kept += chunk
+            del self._kept[: -self._limit]
+        os.close(self._read_end)
+
+    def text(self) -> str:
+        """After the process has ended. What it left running may hold the pipe open, and is not waited for."""
+        self._reader.join(1.0)
+        return bytes(self._kept).decode("utf-8", "replace")
+
+
+def crash_name(exit_code: int) -> str:
+    """The signal or the exception that ended a process, or nothing if it exited by itself."""
+    if exit_code < 0:
+        return {each.value: each.name for each in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
+    return f"exception 0x{exit_code:X}" if exit_code >= _WINDOWS_EXCEPTIONS else ""
+
+
 def send(stream: IO[bytes], message: Mapping[str, Any], files: Optional[Mapping[str, str]] = None) -> None:
     """`files` maps the name that each file gets on the other side to its path here."""
     files = files or {}
@@ -49,7 +104,7 @@ def send(stream: IO[bytes], message: Mapping[str, Any], files: Optional[Mapping[
 
 def receive(stream: IO[bytes]) -> Dict[str, Any]:
     """The next message. The caller then reads each of its files with `copy_file`."""
-    for line in stream:
+    for line in iter(lambda: stream.readline(_LINE_BYTES), b""):
         if line.startswith(MARK):
             return dict(json.loads(line[len(MARK) :].decode("ascii")))
     raise EOFError

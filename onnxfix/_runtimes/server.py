@@ -1,68 +1,176 @@
 """The process that holds a runtime, on this machine or another. It is sent there as source, so it is Python 3.6.
 
-It imports the runtime once, and forks for each model, so a crash or a hang costs neither the import nor the connection.
+Each model runs in a child, so a crash or a hang does not cost the connection. A forked child shares the import too.
 """
 
 import contextlib
 import ctypes
+import errno
+import faulthandler
+import json
 import os
 import re
-import select
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
+import threading
 import time
-from typing import IO, Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, List, NoReturn, Optional, Sequence
 
-from onnxfix._runtimes.protocol import Output, Request, copy_file, load_values, receive, save_values, send
+from onnxfix._runtimes.protocol import (
+    BOOTSTRAP,
+    Output,
+    Request,
+    Tail,
+    Trouble,
+    copy_file,
+    crash_name,
+    load_values,
+    receive,
+    save_values,
+    send,
+)
 
-# Writing now and then is how this side learns of a connection that was cut without a word.
-_HEARTBEAT_SECONDS = 5.0
+# The name and the source of each module that was sent.
+_Modules = List[List[str]]
+
+# Writing now and then is how this side learns that onnxfix has gone, or that the connection was cut without a word.
+_HEARTBEAT_SECONDS = 0.25
 _LOG_BYTES = 1 << 22
+_TROUBLE_EXIT = 96
 _REFUSED_EXIT = 97
 _CRASHED_EXIT = 98
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class _Janitor:
-    """A process that outlives the server, however that ends, to stop the run in progress and remove the folder."""
+class _Child:
+    """A function of this module, running in a process group of its own with nothing of the connection."""
 
-    def __init__(self, folder: str, inherited: List[int]) -> None:
+    def __init__(self, entry: str, modules: _Modules, arguments: List[Any], log: int, private: Sequence[int]) -> None:
+        """It prints to `log`, and reads what `tell` writes. The descriptors in `private` are closed in it."""
         read_end, self.pipe = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                os.setsid()
-                for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                    signal.signal(each, signal.SIG_IGN)
-                for descriptor in (self.pipe, *inherited):
-                    os.close(descriptor)
-                self._wait_and_clean(read_end, folder)
-            finally:
-                os._exit(0)
-        os.close(read_end)
+        self._process: Optional[subprocess.Popen[bytes]] = None
+        self._code: Optional[int] = None
+        if sys.platform != "win32" and hasattr(os, "fork"):
+            self.pid = os.fork()
+            if self.pid == 0:
+                try:
+                    os.setsid()
+                    for source, stream in ((read_end, 0), (log, 1), (log, 2)):
+                        os.dup2(source, stream)
+                    for descriptor in (read_end, self.pipe, log, *private):
+                        os.close(descriptor)
+                    globals()[entry](modules, *arguments)
+                finally:
+                    os._exit(_CRASHED_EXIT)
+            os.close(read_end)
+        else:
+            words = [sys.executable, "-c", BOOTSTRAP]
+            self._process = subprocess.Popen(words, stdin=read_end, stdout=log, stderr=log, start_new_session=True)
+            self.pid = self._process.pid
+            os.close(read_end)
+            self.tell(json.dumps({"entry": entry, "modules": modules, "arguments": arguments}))
 
-    @staticmethod
-    def _wait_and_clean(read_end: int, folder: str) -> None:
-        group = 0
-        for line in os.fdopen(read_end):
-            group = int(line)
-        if group:
-            _kill_group(group)
-        shutil.rmtree(folder, ignore_errors=True)
+    def tell(self, line: object) -> None:
+        with open(self.pipe, "wb", closefd=False) as pipe:
+            pipe.write(f"{line}\n".encode("ascii"))
 
-    def watch(self, group: int) -> None:
-        """Name the process group of the run in progress, or 0 for none."""
-        os.write(self.pipe, f"{group}\n".encode("ascii"))
+    def wait(self, seconds: float) -> Optional[int]:
+        """The exit code, which is negative for a signal, or None if it still runs after this time."""
+        deadline = time.monotonic() + seconds
+        pause = 0.002
+        while self._poll() is None and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(0.05, pause * 1.2)
+        return self._code
 
-    def finish(self) -> None:
+    def _poll(self) -> Optional[int]:
+        if self._process:
+            self._code = self._process.poll()
+        elif sys.platform != "win32" and self._code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            if pid:
+                self._code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        return self._code
+
+    def stop(self) -> None:
+        """End it, and whatever it started."""
         os.close(self.pipe)
-        os.waitpid(self._pid, 0)
+        _kill_group(self.pid)
+        if self._poll() is None:  # It may not have its group yet.
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGTERM)
+        self.wait(5.0)
 
 
-def _kill_group(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
+def _kill_group(leader: int) -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            words = ["taskkill", "/F", "/T", "/PID", str(leader)]
+            subprocess.call(words, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        else:
+            os.kill(-leader, signal.SIGKILL)
+
+
+def clean_up(modules: _Modules, folder: str) -> NoReturn:
+    """The janitor: it outlives the server, however that ends, to stop the run in progress and remove the folder.
+
+    Each line of its input names the process of the run in progress, or 0 for none.
+    """
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)
+    worker = 0
+    for line in sys.stdin.buffer:
+        worker = int(line)
+    if worker:
+        _kill_group(worker)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def work(modules: _Modules, adapter: str, settings: Dict[str, Any], folder: str, message: Dict[str, Any]) -> NoReturn:
+    """The worker: it runs one model, and leaves the results or the error in the folder."""
+    code = 0
+    try:
+        _run(sys.modules[adapter], settings, folder, message)
+    except Exception as error:
+        code = _CRASHED_EXIT if isinstance(error, ChildProcessError) else _REFUSED_EXIT
+        if isinstance(error, Trouble) or (isinstance(error, OSError) and error.errno in _FULL_DISK):
+            code = _TROUBLE_EXIT
+        try:
+            with open(os.path.join(folder, "error"), "w", encoding="utf-8", errors="replace") as file:
+                file.write(_described(error))
+        except OSError as second:
+            code = _TROUBLE_EXIT
+            print(second)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)  # What native code has printed.
+    os._exit(code)
+
+
+def _run(adapter: Any, settings: Dict[str, Any], folder: str, message: Dict[str, Any]) -> None:
+    # A runtime that is killed cannot remove its own temporary files.
+    tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+    os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), tempfile.tempdir))
+    feeds = [load_values(_read(os.path.join(folder, name))) for name in message["feeds"]]
+    request = Request(
+        os.path.join(folder, message["model"]),
+        [dict(zip(message["inputs"], values)) for values in feeds],
+        [Output(*output) for output in message["outputs"]],
+        message["runnable"],
+        dict(settings, **message.get("settings", {})),
+    )
+    for index, values in enumerate(adapter.run(request) or ()):
+        save_values(os.path.join(folder, f"results{index}.npz"), values)
+
+
+def _described(error: Exception) -> str:
+    """The type adds nothing to a runtime's own message, but a bare KeyError means nothing without it."""
+    is_message = type(error) in (RuntimeError, ChildProcessError) or type(error).__module__ != "builtins"
+    return str(error) if is_message and str(error) else f"{type(error).__name__}: {error}"
 
 
 def _read(path: str) -> bytes:
@@ -79,56 +187,56 @@ def _end_of(path: str) -> str:
 
 
 class _Server:
-    def __init__(self, adapter: Any, settings: Dict[str, Any]) -> None:
-        self._adapter = adapter
+    def __init__(self, modules: _Modules, adapter: str, settings: Dict[str, Any]) -> None:
+        self._modules = modules
+        self._adapter: Any = sys.modules[adapter]
         self._settings = settings
         self._requests = sys.stdin.buffer
         # A runtime that prints must not write into the replies.
-        self._replies: IO[bytes] = os.fdopen(os.dup(1), "wb")
+        self._replies = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
+        self._replying = threading.Lock()
+        self._ending = threading.Lock()
         self._root = tempfile.mkdtemp(prefix="onnxfix-")
-        self._janitor = _Janitor(self._root, [0, 1, 2, self._replies.fileno()])
+        with open(os.devnull, "wb") as nowhere:
+            self._janitor = _Child("clean_up", modules, [self._root], nowhere.fileno(), [self._replies.fileno()])
 
-    def serve(self, start_seconds: float) -> None:
+    def serve(self, start_seconds: float) -> NoReturn:
         try:
-            signal.alarm(int(start_seconds) + 1)
-            greeting = self._greeting()
-            signal.alarm(0)
-            send(self._replies, greeting)
+            send(self._replies, self._greeting(start_seconds))
+            threading.Thread(target=self._beat, daemon=True).start()
             while True:
-                self._wait(None, None)
                 self._answer(receive(self._requests))
-        except (EOFError, BrokenPipeError, KeyboardInterrupt):
+        except (EOFError, KeyboardInterrupt):
             pass
+        except Exception as error:  # Such as a full disk. onnxfix quotes the last lines.
+            print(_described(error), file=sys.stderr, flush=True)
         finally:
-            self._janitor.finish()
+            self._end()
 
-    def _greeting(self) -> Dict[str, Any]:
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(_HEARTBEAT_SECONDS)
+                with self._replying:
+                    self._replies.write(b"\n")
+                    self._replies.flush()
+        self._end()
+
+    def _end(self) -> NoReturn:
+        with self._ending:
+            os.close(self._janitor.pipe)
+            self._janitor.wait(60.0)
+            os._exit(0)  # Some runtimes hang or crash while Python shuts down.
+
+    def _greeting(self, seconds: float) -> Dict[str, Any]:
+        faulthandler.dump_traceback_later(seconds + 1, exit=True)  # It also ends an import that hangs in native code.
         try:
             return {"release": str(self._adapter.release())}
         except Exception as error:
             return {"missing": f"{type(error).__name__}: {error}"}
-
-    def _wait(self, worker: Optional[int], deadline: Optional[float]) -> Optional[int]:
-        """Without a worker, wait for a request. With one, give its status, or None once the deadline has passed."""
-        pause = 0.002 if worker else _HEARTBEAT_SECONDS
-        beat = time.monotonic()
-        while True:
-            if select.select([self._requests], [], [], pause)[0]:
-                if worker:  # onnxfix says nothing during a run, so it has gone.
-                    raise EOFError
-                return None
-            if worker:
-                pid, status = os.waitpid(worker, os.WNOHANG)
-                if pid:
-                    return status
-                pause = min(0.05, pause * 1.2)
-            if deadline and time.monotonic() > deadline:
-                return None
-            if time.monotonic() - beat >= _HEARTBEAT_SECONDS:
-                beat = time.monotonic()
-                self._replies.write(b"\n")
-                self._replies.flush()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def _answer(self, message: Dict[str, Any]) -> None:
         folder = tempfile.mkdtemp(dir=self._root)
@@ -137,95 +245,47 @@ class _Server:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 copy_file(self._requests, size, file)
-        symptom, said = self._outcome(self._run_worker(folder, message), folder)
+        log = Tail(_LOG_BYTES)
+        code = self._run_worker(folder, message, log)
+        reply = self._outcome(code, _end_of(os.path.join(folder, "error")), log.text())
         results = [f"results{index}.npz" for index in range(len(message["feeds"]))]
         files = {name: os.path.join(folder, name) for name in results}
-        has_run = not symptom and all(map(os.path.exists, files.values()))
-        send(self._replies, {"symptom": symptom, "said": said}, files if has_run else None)
+        has_run = code == 0 and not reply["symptom"] and all(map(os.path.exists, files.values()))
+        with self._replying:
+            send(self._replies, reply, files if has_run else None)
         shutil.rmtree(folder, ignore_errors=True)
 
-    def _run_worker(self, folder: str, message: Dict[str, Any]) -> Optional[int]:
-        """The worker's wait status, or None if it went past the time limit."""
-        worker = os.fork()
-        if worker == 0:
-            code = _CRASHED_EXIT
-            try:
-                self._detach(folder)
-                code = self._work(folder, message)
-            finally:
-                os._exit(code)
-        status = None
+    def _run_worker(self, folder: str, message: Dict[str, Any], log: Tail) -> Optional[int]:
+        """The worker's exit code, or None if it went past the time limit."""
+        arguments = [self._adapter.__name__, self._settings, folder, message]
+        with self._ending:
+            private = [self._replies.fileno(), self._janitor.pipe]
+            worker = _Child("work", self._modules, arguments, log.write_end, private)
+            self._janitor.tell(worker.pid)
+        log.start()
         try:
-            status = self._wait(worker, time.monotonic() + message["seconds"])
+            return worker.wait(message["seconds"])
         finally:
-            if status is None:
-                os.kill(worker, signal.SIGKILL)
-                os.waitpid(worker, 0)
-            _kill_group(worker)  # Whatever it started.
-            self._janitor.watch(0)
-        return status
+            worker.stop()
+            with self._ending:
+                self._janitor.tell(0)
 
-    def _detach(self, folder: str) -> None:
-        """In the worker: a process group of its own, and nothing of the connection."""
-        os.setsid()
-        self._janitor.watch(os.getpid())
-        os.close(self._janitor.pipe)
-        os.close(self._replies.fileno())
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        log = os.open(os.path.join(folder, "log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        # A runtime that is killed cannot remove its own temporary files.
-        tempfile.tempdir = os.environ["TMPDIR"] = tempfile.mkdtemp(dir=folder)
-
-    def _work(self, folder: str, message: Dict[str, Any]) -> int:
-        feeds = [load_values(_read(os.path.join(folder, name))) for name in message["feeds"]]
-        request = Request(
-            os.path.join(folder, message["model"]),
-            [dict(zip(message["inputs"], values)) for values in feeds],
-            [Output(*output) for output in message["outputs"]],
-            message["runnable"],
-            dict(self._settings, **message.get("settings", {})),
-        )
-        try:
-            for index, values in enumerate(self._adapter.run(request) or ()):
-                save_values(os.path.join(folder, f"results{index}.npz"), values)
-        except Exception as error:
-            with open(os.path.join(folder, "error"), "w", encoding="utf-8", errors="replace") as file:
-                file.write(_described(error))
-            return _CRASHED_EXIT if isinstance(error, ChildProcessError) else _REFUSED_EXIT
-        finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            ctypes.CDLL(None).fflush(None)  # What native code has printed.
-        return 0
-
-    def _outcome(self, status: Optional[int], folder: str) -> Tuple[Optional[str], str]:
+    def _outcome(self, code: Optional[int], error: str, log: str) -> Dict[str, Any]:
         """What went wrong, if anything, and the runtime's own words."""
-        log = _end_of(os.path.join(folder, "log"))
-        error = _end_of(os.path.join(folder, "error"))
-        if status is None:
-            return "hung", ""
-        if status == 0:
+        if code is None:
+            return {"symptom": "hung", "said": ""}
+        if code == 0:
             refusal = re.search(getattr(self._adapter, "REFUSAL_IN_LOG", "(?!)"), log)
-            return ("refused", refusal.group()) if refusal else (None, "")
-        said = error or log
-        if hasattr(self._adapter, "reason"):
-            said = self._adapter.reason(error, log)
-        if os.WIFSIGNALED(status):
-            return "crashed", f"{signal.Signals(os.WTERMSIG(status)).name} {said}"
-        return ("refused" if os.WEXITSTATUS(status) == _REFUSED_EXIT else "crashed"), said
+            return {"symptom": "refused" if refusal else None, "said": refusal.group() if refusal else ""}
+        if code == _TROUBLE_EXIT or crash_name(code) == "SIGXFSZ":
+            return {"trouble": error or log or "a file grew past the limit on its size"}
+        said = self._adapter.reason(error, log) if hasattr(self._adapter, "reason") else error or log
+        symptom = "refused" if code == _REFUSED_EXIT else "crashed"
+        return {"symptom": symptom, "said": f"{crash_name(code)} {said}".lstrip()}
 
 
-def _described(error: Exception) -> str:
-    """The type adds nothing to a runtime's own message, but a bare KeyError means nothing without it."""
-    is_message = type(error) in (RuntimeError, ChildProcessError) or type(error).__module__ != "builtins"
-    return str(error) if is_message and str(error) else f"{type(error).__name__}: {error}"
-
-
-def main(adapter: str, settings: Dict[str, Any], start_seconds: float) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def main(modules: _Modules, adapter: str, settings: Dict[str, Any], start_seconds: float) -> NoReturn:
+    if hasattr(signal, "SIGCHLD"):  # Where it is ignored, the exit code of a child is lost.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    _Server(sys.modules[adapter], settings).serve(start_seconds)
-    # Some runtimes hang or crash while Python shuts down.
-    os._exit(0)
+    _Server(modules, adapter, settings).serve(start_seconds)

@@ -21,6 +21,9 @@ import pytest
 from helpers import EXPORTS, ROOT, assert_same, normal, ops, parse
 
 from onnxfix import InputError, apply_passes
+from onnxfix._pipeline.options import Options
+from onnxfix._runtimes import protocol
+from onnxfix._runtimes.transports import transport_for
 
 RUNTIMES = ROOT / "onnxfix" / "_runtimes"
 MODEL = "g (float[2,4] x) => (float[2,4] y) { h = LeakyRelu<alpha = 0.25>(x)  y = Neg(h) }"
@@ -116,6 +119,43 @@ def test_bad_options_are_exit_2_and_run_nothing(flags, cli, scratch, tmp_path):
     code, said = cli("in.onnx", "out.onnx", *flags)
     assert (code, "Traceback" in said) == (2, False)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["in.onnx", "temporary"]
+
+
+@pytest.mark.parametrize("host", ["me@board:2222", "[::1]:22"])
+def test_a_port_gets_the_form_that_ssh_takes(host):
+    with pytest.raises(InputError, match=re.escape(f"ssh://{host}")):
+        transport_for(Options(runtime_ssh=host))
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="OpenSSH is not installed")
+@pytest.mark.parametrize("host", ["ssh://me@board:2222", "fe80::1"])
+def test_a_remote_command_in_the_configuration_is_set_aside(host, tmp_path):
+    (tmp_path / "config").write_text("RemoteCommand tmux")
+    ssh, *words = transport_for(Options(runtime_ssh=host)).words
+    # -G prints the settings, and connects to nothing.
+    done = subprocess.run([ssh, "-G", "-F", tmp_path / "config", *words], capture_output=True, text=True)
+    assert (done.returncode, "tmux" in done.stdout) == (0, False), done.stderr
+
+
+def test_openblas_is_told_of_an_arm_processor_before_numpy_is_imported():
+    server = "import os\ndef main(modules): print(os.environ['OPENBLAS_CORETYPE'])"
+    given = json.dumps({"modules": [["onnxfix._runtimes.server", server]], "arguments": []})
+    code = f"import platform; platform.machine = lambda: 'aarch64'; {protocol.BOOTSTRAP}"
+    assert subprocess.check_output([sys.executable, "-c", code], input=given, text=True) == "ARMV8\n"
+
+
+def test_only_the_end_of_a_flood_is_kept():
+    tail = protocol.Tail(1000)
+    with subprocess.Popen(["sh", "-c", "head -c 5000000 /dev/zero; printf end"], stdout=tail.write_end):
+        tail.start()
+    assert tail.text() == 997 * "\0" + "end"
+
+
+def test_a_full_disk_on_the_other_side_is_exit_2_and_teaches_nothing(cli, scratch, tmp_path):
+    onnx.save(parse("g (float[2] x) => (float[500000] y) { y = Tile(x, n) }", n=[250_000]), "in.onnx")
+    python = script(tmp_path / "python", f'ulimit -f 1000; exec {shlex.quote(sys.executable)} "$@"')
+    code, said = cli("in.onnx", "out.onnx", "--target", "onnxruntime", "--runtime-python", python, "--learn", "t.toml")
+    assert (code, "File too large" in said, Path("t.toml").exists()) == (2, True, False), said
 
 
 def test_the_words_of_a_command_meet_no_shell(cli, scratch, tmp_path):

@@ -1,17 +1,17 @@
 """--runtime-command: a program that takes MODEL.onnx IN.npz OUT.npz. No target file can name this adapter."""
 
 import os
-import signal
 import subprocess
 import tempfile
 from typing import Any, List, Optional
 
-from onnxfix._runtimes.protocol import Request, load_values, save_values
+from onnxfix._runtimes.protocol import Request, Tail, crash_name, load_values, save_values
 
 TITLE = "the runtime command"
 PACKAGES = ()
 BUILT = "accepted it"
 RAN = "ran it"
+_SAID_BYTES = 1 << 16
 
 
 def release() -> str:
@@ -34,15 +34,16 @@ def run(request: Request) -> Optional[List[List[Any]]]:
 
 
 def _call(words: List[str]) -> None:
-    # A file, unlike a pipe, does not wait for whatever the program leaves running.
-    with tempfile.TemporaryFile() as errors:
-        code = subprocess.call(words, stderr=errors)
-        errors.seek(0)
-        said = errors.read().decode("utf-8", "replace").strip()
-    if code < 0:
-        raise ChildProcessError(f"{signal.Signals(-code).name} {said}")
+    errors = Tail(_SAID_BYTES)
+    try:
+        process = subprocess.Popen(words, stderr=errors.write_end)
+    finally:
+        errors.start()
+    code = process.wait()
+    if crash_name(code):
+        raise ChildProcessError(f"{crash_name(code)} {errors.text().strip()}")
     if code:
-        raise RuntimeError(said or f"exit code {code}")
+        raise RuntimeError(errors.text().strip() or f"exit code {code}")
 
 
 def _outputs(path: str) -> List[Any]:
