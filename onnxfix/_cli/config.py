@@ -37,7 +37,9 @@ class Settings:
         if model:
             # The model itself may be a link into a cache, so only its folder is resolved.
             located = Path(os.path.realpath(Path(model).parent), Path(model).name)
-            relative = PurePosixPath(Path(os.path.relpath(located, self.path.parent)).as_posix())
+            # No relative path leads to another drive.
+            path = os.path.relpath(located, self.path.parent) if located.drive == self.path.drive else located
+            relative = PurePosixPath(Path(path).as_posix())
             for pattern, section in self.sections.items():
                 if pattern != _EVERY_MODEL and _fits(relative, pattern):
                     values.update(section)

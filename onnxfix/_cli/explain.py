@@ -108,7 +108,8 @@ def _standard_input(is_asked_for: bool, model: str | None) -> str:
     if sys.stdin.isatty() and not is_asked_for:
         if model:
             return ""
-        print("Paste the error, then press Ctrl-D.", file=sys.stderr)
+        end = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
+        print(f"Paste the error, then press {end}.", file=sys.stderr)
     try:
         return decode(sys.stdin.buffer.read())
     except OSError:

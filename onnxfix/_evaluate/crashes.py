@@ -50,8 +50,10 @@ class CrashLog:
         self._current[:] = mark
         try:
             yield
-        finally:
+        except Exception:  # Not what ends a thread that hung: that leaves the mark, as a killed child does.
             self._current[:] = _NOWHERE
+            raise
+        self._current[:] = _NOWHERE
 
     def guarded(self, job: Callable[[], _T], subject: str) -> _T:
         """The job's result. It starts again after each crash in a risky run."""

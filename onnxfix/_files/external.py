@@ -30,7 +30,8 @@ def open_mapped(path: Path, if_missing: str) -> MappedFile:
             raise InputError(if_missing)
         if not path.is_file():
             raise InputError(f"{path} is a pipe or a device. Save the model to a file first.")
-        return MappedFile(path)
+        # Windows, which has no pread, cannot rename or replace an open file. A save does that to IN and to its draft.
+        return MappedFile(path, copied=not hasattr(os, "pread"))
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
 

@@ -6,10 +6,14 @@ import functools
 import math
 import mmap
 import os
+import shutil
+import sys
+import tempfile
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -26,10 +30,11 @@ _CHUNK_BYTES = 1 << 18
 class MappedFile:
     """A file held open, so that its weights outlive a rename over its path."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copied: bool = False) -> None:
+        """With `copied`, what is held is a temporary copy."""
         self.path = path
         self._absolute = path.absolute()
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115 (closed with this object)
+        self._file = _temporary_copy(path) if copied else open(path, "rb", buffering=0)  # noqa: SIM115 (see below)
         weakref.finalize(self, self._file.close)
         self._as_opened = os.fstat(self._file.fileno())
         self.size = self._as_opened.st_size
@@ -37,7 +42,7 @@ class MappedFile:
 
     def read(self, offset: int, length: int) -> bytes:
         """Copy bytes out without leaving the file's pages mapped into this process."""
-        if hasattr(os, "pread"):
+        if sys.platform != "win32" and hasattr(os, "pread"):
             data = os.pread(self._file.fileno(), length, offset)
         else:
             data = bytes(self.view[offset : offset + length])
@@ -61,6 +66,14 @@ class MappedFile:
         # `cp -p` writes and then sets the time back. A move, a link or a chmod changes the ctime too, harmlessly.
         is_in_place = self._absolute.exists() and os.path.samestat(now, self._absolute.stat())
         return is_in_place and _links_and_rights(now) == _links_and_rights(before)
+
+
+def _temporary_copy(path: Path) -> IO[bytes]:
+    with open(path, "rb") as original:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+        shutil.copyfileobj(original, copy, _CHUNK_BYTES)
+    copy.flush()
+    return copy
 
 
 def _links_and_rights(status: os.stat_result) -> tuple[int, ...]:

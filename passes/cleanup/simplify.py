@@ -30,8 +30,11 @@ def _weight_bytes(model: Model) -> int:
 
 
 def run_onnxsim(model: Model, **settings: Any) -> Model:
-    """Raises Crashed if onnxsim dies, hangs or raises."""
-    import onnxsim  # Here, so that only runs that need it pay for it, and pay once.
+    """Raises Crashed if onnxsim is missing, dies, hangs or raises."""
+    try:
+        import onnxsim  # Here, so that only runs that need it pay for it, and pay once.
+    except ModuleNotFoundError:  # It has no wheel for Intel Macs, so there it is optional.
+        raise Crashed("is not installed") from None
 
     def job() -> bytes:
         try:
