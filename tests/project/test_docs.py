@@ -27,7 +27,8 @@ def without_errors(text):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_examples_on_a_page(page, cli, tmp_path):
-    shutil.copytree(ROOT / "models", tmp_path / "models")
+    # What `make demo` built there would count among the folder's models.
+    shutil.copytree(ROOT / "models", tmp_path / "models", ignore=shutil.ignore_patterns("*.*.onnx*"))
     scope = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
@@ -39,7 +40,7 @@ def test_the_examples_on_a_page(page, cli, tmp_path):
             status, said = cli(*shlex.split(command))
             assert status == 0 or (status == 1 and shown), said
             for excerpt in shown.split("...\n"):
-                assert without_errors(excerpt) in without_errors(said)
+                assert without_errors(excerpt) in without_errors(said), said
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
