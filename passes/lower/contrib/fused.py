@@ -71,7 +71,7 @@ def contrib_skip_norm(g: Builder, x: Value, inputs: list[Value | None], epsilon:
         weights(2, 8),
         weights(8),
         weights(8),
-        I32(2, 3, low=1, high=1),
+        I32(2, 3, low=0, high=3),
         outputs=2,
     ),
     ignores=["mask_index_type"],
@@ -82,7 +82,7 @@ def contrib_embed_norm(g: Builder, x: Value, inputs: list[Value | None], epsilon
     total = g.Gather(words, x, axis=0) + g.Gather(positions, position_ids or arange(g, dim(g, x, 1)), axis=0)
     if segment_ids:
         total = total + g.Gather(segments, segment_ids, axis=0)
-    lengths = g.ReduceSum(mask or x * 0, [1], keepdims=0)
+    lengths = g.ReduceSum(g.Equal(mask, 1).cast(mask.dtype) if mask else x * 0, [1], keepdims=0)
     return [g.LayerNormalization(total, scale, bias, epsilon=epsilon), lengths, total]
 
 

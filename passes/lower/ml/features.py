@@ -124,6 +124,10 @@ def label_encoder(g: Builder, x: Value) -> Value:
     values = _encoder_column(g, "values")
     require(keys.dtype != object, _STRINGS)
     require(keys.size == values.size, "it needs one value for each key")
+    if g.node.opset >= 4:  # From this version on the last one wins, and onnxruntime still takes the first.
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        is_settled = np.array_equal(values[firsts][groups], values, equal_nan=values.dtype.kind == "f")
+        require(is_settled, "runtimes disagree on which value a repeated key has")
     column = g.Unsqueeze(x, [x.rank])
     matches = g.Equal(column, keys)
     if g.node.opset >= 4 and np.isnan(keys).any():  # From this version on, NaN matches NaN.

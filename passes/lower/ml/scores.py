@@ -17,6 +17,7 @@ from ...idioms import concat
 ML = "ai.onnx.ml."
 # SOFTMAX_ZERO takes a score for absent up to this size.
 _ZERO_SCORE = 1e-7
+_DISPUTED = "runtimes disagree on whether its post_transform counts for a single score"
 
 
 def listed(g: Builder, name: str, dtype: Any = None) -> Array:
@@ -48,10 +49,11 @@ def label_of(g: Builder, labels: Array, index: Value) -> Value:
 
 
 def transformed(g: Builder, scores: Value, transform: str) -> Value:
-    """The post_transform of a matrix of scores. A single score has none."""
+    """The post_transform of a matrix of scores."""
     require(transform != "PROBIT", "its PROBIT transform needs the inverse of Erf, which runtimes only approximate")
-    if transform == "NONE" or scores.size(1) == 1:
+    if transform == "NONE":
         return scores
+    require(scores.size(1) > 1, _DISPUTED)
     if transform == "LOGISTIC":
         return g.Sigmoid(scores)
     g.exact_for(Condition.FINITE)
@@ -69,4 +71,5 @@ def two_scores(g: Builder, score: Value, transform: str, is_probability: bool) -
     require(transform != "PROBIT", "its PROBIT transform needs the inverse of Erf, which runtimes only approximate")
     if transform == "LOGISTIC":
         return g.Sigmoid(concat(g, [-score, score], 1))
+    require(transform == "NONE", _DISPUTED)
     return concat(g, [1 - score if is_probability else -score, score], 1)

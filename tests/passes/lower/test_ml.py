@@ -123,11 +123,28 @@ def test_the_newer_ensemble_with_sets_of_members():
 
 @pytest.mark.parametrize("version", [2, 4])
 def test_label_encoder(version):
-    keys = {"keys_floats": [0.5, np.nan, -1.0, 0.5], "values_floats": [1.0, 2.0, 3.0, 4.0], "default_float": 9.0}
+    keys = {
+        "keys_floats": [0.5, np.nan, -1.0, 0.5],
+        "values_floats": [1.0, 2.0, 3.0, 1.0 if version == 4 else 4.0],
+        "default_float": 9.0,
+    }
     model = model_of([ml_node("LabelEncoder", "x", ["y"], **keys)], [floats("y", 3)], version)
     result = apply_passes(model, "tvm").model
     assert "LabelEncoder" not in ops(result)
     assert_same(model, result, SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("op", "width", "attrs"),
+    [
+        ("LabelEncoder", 3, {"keys_floats": [0.5, 0.5], "values_floats": [10.0, 30.0]}),
+        ("LinearRegressor", 1, {"coefficients": [1.0, 2.0, 3.0], "post_transform": "LOGISTIC"}),
+    ],
+)
+def test_a_form_that_onnx_and_onnxruntime_read_differently_is_refused(op, width, attrs):
+    model = model_of([ml_node(op, "x", ["y"], **attrs)], [floats("y", width)], 4)
+    with pytest.raises(UnsupportedError, match=r"runtimes\s+disagree"):
+        apply_passes(model, "tensorrt")
 
 
 @pytest.mark.parametrize(
