@@ -11,70 +11,34 @@ from string import Template
 
 from onnxfix._graph.ir import Model, Port
 from onnxfix._graph.symbolic import declared_size
-from onnxfix._targets.objections import QUANTIZERS
-from onnxfix._targets.shape_tensors import size_inputs
 from onnxfix._targets.target import Language, Target, Usage
-
-# The smallest and the largest shape of an input.
-Ranges = Mapping[str, Sequence[Sequence[int]]]
+from onnxfix._targets.use import Ranges, Use, is_comment, varying_inputs
 
 
-def usage(
-    target: Target,
-    model: Model,
-    path: str,
-    *,
-    ranges: Ranges | None = None,
-    fp16: bool = False,
-    kept: Sequence[str] = (),
-) -> str | None:
-    """`kept` names the nodes that must stay in float32."""
+def usage(target: Target, model: Model, path: str, *, ranges: Ranges, fp16: bool, kept: Sequence[str]) -> str | None:
+    use = Use(ranges, fp16, kept)
     stated = target.usage
     if not stated.text:
         return None
-    varying = [] if target.implicit_batch else _varying_inputs(model)
-    templates = [stated.text]
-    if varying:
-        templates.append(stated.if_dynamic)
-    if any(node.kind in QUANTIZERS for node in model.graph.all_nodes()):
-        templates.append(stated.if_quantized)
-    if fp16:
-        templates.append(stated.if_fp16)
-    if kept:
-        templates.append(stated.if_kept_in_float32)
-    inputs = model.graph.inputs
     paths = {"model": path, "stem": os.path.splitext(path)[0]}
-    if stated.language is Language.PYTHON:
-        names = {"input_names": model.graph.input_names, "output_names": model.graph.output_names, "layers": list(kept)}
-        return _python(stated, templates, inputs, {**paths, **names})
-    values = {**paths, "layers": ",".join(f"{name}:fp32" for name in kept)}
-    return _shell(templates, inputs, values, varying, ranges or {})
+    if stated.language is Language.SHELL:
+        return _shell(target, model, use, paths)
+    graph = model.graph
+    names = {"input_names": graph.input_names, "output_names": graph.output_names, "layers": list(use.kept)}
+    return _python(stated, use.templates(target, model), graph.inputs, {**paths, **names, "chip": target.chip})
 
 
-def _varying_inputs(model: Model) -> list[Port]:
-    """The inputs with a dynamic size, and those whose values are sizes."""
-    sizes = size_inputs(model)
-    return [port for port in model.graph.inputs if port.fact.static_shape is None or port.name in sizes]
-
-
-def _shell(
-    templates: list[str], inputs: Sequence[Port], known: Mapping[str, str], varying: list[Port], ranges: Ranges
-) -> str:
-    largest = _profile(varying, ranges, "max")
-    values = {
-        **known,
-        "min_shapes": _profile(varying, ranges, "min"),
-        "opt_shapes": largest if all(port.name in ranges for port in varying) else _profile(varying, ranges, "opt"),
-        "max_shapes": largest,
-        "shapes": largest,
-    }
-    words = [Template(word).safe_substitute(values) for template in templates for word in shlex.split(template)]
-    remarks = []
+def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str]) -> str:
+    varying = varying_inputs(target, model)
+    shapes = {f"{end}_shapes": _profile(varying, use.ranges, end) for end in ("min", "opt", "max")}
+    words = use.words(target, model, {**paths, **shapes, "shapes": shapes["max_shapes"]})
+    templates = use.templates(target, model)
+    comments = [line for template in templates for line in template.splitlines() if is_comment(line)]
     if any("shapes" in name for template in templates for name in Template(template).get_identifiers()):
-        remarks = _remarks_on_profile(varying, ranges)
+        comments += [f"# {remark}" for remark in _remarks_on_profile(varying, use.ranges)]
     # A static input takes no shape flag, so a comment names it.
-    bound = ", ".join(f"{_escaped(port.name)} {_escaped(str(port.fact))}" for port in inputs)
-    return "\n".join([*(f"# {remark}" for remark in remarks), f"{shlex.join(words)}  # inputs: {bound}"])
+    bound = ", ".join(f"{_escaped(port.name)} {_escaped(str(port.fact))}" for port in model.graph.inputs)
+    return "\n".join([*dict.fromkeys(comments), f"{shlex.join(words)}  # inputs: {bound}"])
 
 
 def _escaped(text: str) -> str:

@@ -10,8 +10,8 @@ import os
 import pkgutil
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,12 +23,15 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
 from onnxfix._runtimes import adapters, protocol
-from onnxfix._runtimes.channel import Broken, Channel
+from onnxfix._runtimes.at_hand import is_among
+from onnxfix._runtimes.channel import Broken, Channel, Troubled
 from onnxfix._runtimes.transports import Transport, command_words, transport_for
 from onnxfix._support import progress
 from onnxfix._support.errors import InputError, brief, unknown_name
 from onnxfix._support.wording import install_command
+from onnxfix._targets import catalogue
 from onnxfix._targets.target import Target
+from onnxfix._targets.use import Use
 
 # A large engine takes many minutes to build on a small board.
 _RUN_SECONDS = 1800.0
@@ -63,13 +66,31 @@ class Answer:
 class Runtime:
     """A real runtime, behind one connection that serves a whole run."""
 
-    def __init__(self, channel: Channel, adapter: ModuleType, title: str, release: str, seconds: float) -> None:
+    def __init__(self, channel: Channel, adapter: ModuleType, release: str, target: Target, options: Options) -> None:
         self._channel = channel
-        self._seconds = seconds
+        self._seconds = options.time_limit or _RUN_SECONDS
         self.adapter = adapter
-        self.title = title
+        self.title = f"{adapter.TITLE} {release}".strip() + (f" for the {target.chip.upper()}" if target.chip else "")
         self.release = release
+        # The target that was asked for, or the one release of it that was found.
+        self.target = target
+        # How each model is to be built.
+        self.use: Callable[[], Use] = lambda: Use(options.shape_range, options.fp16)
         self.runs = 0
+
+    def permits_float16(self, model: Model) -> bool:
+        """Whether the build lets the runtime compute any float32 tensor in float16."""
+        return "--fp16" in self._words(model) and is_among(self.release, "-10")
+
+    def _words(self, model: Model) -> list[str]:
+        """The printed command, for an adapter that follows one. A target with another gets its release's."""
+        program = getattr(self.adapter, "PROGRAM", None)
+        if program is None:
+            return []
+        target = self.target
+        if program not in target.usage.text:
+            target = catalogue.of_release(target.runtime, self.release) or catalogue.resolve(target.runtime)
+        return self.use().words(target, model, {})
 
     def run(self, model: Model, feeds: Sequence[Feed], saved: Sequence[Path] = ()) -> Answer:
         """`saved` may give the model's own file, followed by the files in or below its folder that it needs."""
@@ -77,6 +98,8 @@ class Runtime:
         try:
             self._send(model, feeds, saved)
             reply, contents = self._channel.receive(self._seconds + _GRACE_SECONDS)
+        except (Troubled, OSError) as trouble:
+            raise InputError(f"{self.title} could not be run: {trouble}. No model was written.") from None
         except Broken as broken:
             raise InputError(f"The connection to {self.title} was lost: {broken}. No model was written.") from None
         if reply["symptom"] == Symptom.HUNG.value:
@@ -94,7 +117,7 @@ class Runtime:
             if not saved:
                 save(model, folder / "model.onnx")
                 saved = [folder / "model.onnx", *folder.glob("*.data")]
-            files = {f"model/{path.relative_to(saved[0].parent)}": os.fspath(path) for path in saved}
+            files = {f"model/{path.relative_to(saved[0].parent).as_posix()}": os.fspath(path) for path in saved}
             feed_files = {f"feed{index}.npz": os.fspath(folder / f"{index}.npz") for index in range(len(feeds))}
             for path, feed in zip(feed_files.values(), feeds, strict=True):
                 protocol.save_values(path, [_storable(feed[port]) for port in graph.input_names])
@@ -105,6 +128,7 @@ class Runtime:
                 "outputs": [(output, facts[output].rank) for output in graph.output_names],
                 "runnable": all(port.fact.dtype in _STORABLE for port in (*graph.inputs, *graph.outputs)),
                 "seconds": self._seconds,
+                "settings": {"words": self._words(model), "ranges": self.use().ranges},
             }
             self._channel.send(message, files | feed_files)
 
@@ -128,7 +152,7 @@ def _adapter(name: str) -> ModuleType:
 def connect(target: Target, options: Options) -> Iterator[Runtime]:
     """Start the runtime that the options name, or else the target's. There is no fallback to another."""
     transport = transport_for(options)
-    settings: dict[str, Any] = {"fp16": options.fp16}
+    settings: dict[str, Any] = {"chip": target.chip}
     if options.runtime_command is None:
         adapter = _adapter_of(target)
     elif transport.is_own_interpreter:
@@ -149,9 +173,8 @@ def connect(target: Target, options: Options) -> Iterator[Runtime]:
             raise _missing(adapter, transport, greeting["missing"])
         release = greeting["release"]
         if options.runtime_command is None:
-            _require_release(target, adapter, release, transport)
-        title = f"{adapter.TITLE} {release}".strip()
-        yield Runtime(channel, adapter, title, release, options.time_limit or _RUN_SECONDS)
+            target = _for_release(target, adapter, release, transport)
+        yield Runtime(channel, adapter, release, target, options)
 
 
 def _adapter_of(target: Target) -> ModuleType:
@@ -186,19 +209,19 @@ def _missing(adapter: ModuleType, transport: Transport, why: str) -> InputError:
     return InputError(" ".join(sentences))
 
 
-def _numbers(release: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", release)))
-
-
-def _require_release(target: Target, adapter: ModuleType, release: str, transport: Transport) -> None:
-    """`runtime_releases` is "8.2", "8.6-11.5" or "8.6-". Each end stands for all releases that begin with it."""
+def _for_release(target: Target, adapter: ModuleType, release: str, transport: Transport) -> Target:
+    """The target, which must be of this release. One that names none becomes that of the board or Python given."""
+    found = catalogue.of_release(target.runtime, release)
+    names = " or ".join([found.name, *catalogue.carriers(found)[:1]]) if found else ""
+    if found and catalogue.is_open(target) and not transport.is_own_interpreter:
+        note = f"{adapter.TITLE} {release} is installed {transport.place}, so the target is {names}."
+        return replace(found, notes=(*found.notes, note))
+    if is_among(release, target.runtime_releases):
+        return target
     oldest, dash, newest = target.runtime_releases.partition("-")
-    low = _numbers(oldest)
-    high = _numbers(newest) if dash else low
-    found = _numbers(release)
-    if found[: len(low)] < low or found[: len(high)] > high:
-        wanted = f"{oldest} to {newest}" if newest else f"{oldest} or later" if dash else oldest
-        raise InputError(
-            f"--confirm needs {adapter.TITLE} {wanted}, and {release} is installed {transport.place}. "
-            "Name that release as the target, or reach the right one with --runtime-python PATH or --runtime-ssh HOST."
-        )
+    wanted = f"{oldest} to {newest}" if newest else f"{oldest} or later" if dash else oldest
+    naming = f"Name that release as the target ({names})" if names else "Name that release as the target"
+    raise InputError(
+        f"--confirm needs {adapter.TITLE} {wanted}, and {release} is installed {transport.place}. "
+        f"{naming}, or reach the right one with --runtime-python PATH or --runtime-ssh HOST."
+    )

@@ -50,13 +50,38 @@ def overview() -> list[str]:
     return listed
 
 
+def is_open(target: Target) -> bool:
+    """Whether the name stands for several releases, and leaves it to onnxfix to find the ones that matter."""
+    found = families.find(target.name)
+    return bool(found and not target.release and found[0].plain.get("search_older"))
+
+
+def of_release(family: str, release: str) -> Target | None:
+    """The target for a version such as "8.2.1.9", as a runtime reports it."""
+    numbers = re.match(r"\d+\.\d+", release)
+    try:
+        return resolve(f"{family}:{numbers.group()}") if numbers else None
+    except InputError:
+        return None
+
+
+def carriers(target: Target) -> list[str]:
+    """The targets that only carry this one, as a JetPack carries a TensorRT."""
+    return [
+        family.target_name(release)
+        for family in families.all_families()
+        for release, own in family.releases.items()
+        if own.get("extends") == f"{target.family}:{target.runtime_releases}"
+    ]
+
+
 def oldest_release(target: Target, accepts: Callable[[Target], bool]) -> str | None:
     """For a name that stands for several releases: the one from which on all accept, searching back from those.
 
     The target itself must accept. Each older release comes with only the restrictions that no newer one had.
     """
     found = families.find(target.name)
-    if not found or target.release or not found[0].plain.get("search_older"):
+    if not found or not is_open(target):
         return None
     family = found[0]
     known = list(family.releases)
@@ -172,7 +197,8 @@ def _without(table: families.Table, *keys: str) -> dict[str, Any]:
 def _carried(family: Family, release: str, own: families.Table) -> Target:
     """A release that only carries another family's, as a JetPack carries a TensorRT."""
     base = resolve(own["extends"])
-    return replace(base, title=f"{family.title} {release} ({base.title})", notes=())
+    usage = replace(base.usage, text=family.program_folder + base.usage.text)
+    return replace(base, title=f"{family.title} {release} ({base.title})", notes=(), usage=usage)
 
 
 def _with_settings_up_to(family: Family, release: str) -> Target:
@@ -220,7 +246,10 @@ def _from_file(path: Path, seen: tuple[Path, ...]) -> Target:
 def from_settings(stated: families.Table, path: Path, seen: tuple[Path, ...] = ()) -> Target:
     """The target of a file at this path with these settings."""
     settings, notes = migrated(stated)
-    if (version := settings.pop("format", FILE_FORMAT)) != FILE_FORMAT:
+    version = settings.pop("format", FILE_FORMAT)
+    if type(version) is not int or version < FILE_FORMAT:
+        raise InputError(f"format must be the number {FILE_FORMAT}, without quotes, not {version!r}.")
+    if version > FILE_FORMAT:
         raise InputError(f"It has format {version!r}, and this onnxfix reads format {FILE_FORMAT}. Upgrade onnxfix.")
     if not settings:
         raise InputError("It has no settings.")

@@ -35,6 +35,8 @@ class Family:
     overview: list[str] | bool = False
     extends: str = ""
     is_specification: bool = False
+    # Where a release that carries another target keeps the program of that target's usage.
+    program_folder: str = ""
     # A table in data/, written by tools/measure_kernels.py.
     missing_kernels: str = ""
     # The releases that the name means by itself, and the settings that it then has.

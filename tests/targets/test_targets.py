@@ -22,7 +22,9 @@ RELU = "g (float[2,3] x) => (float[2,3] y) { y = Relu(x) }"
         ("TRT:8.6.1.6", "TensorRT 8.6", False),
         ("tensorrt:8.3", "TensorRT 8.2", True),
         ("tensorrt:9", "TensorRT 8.6", True),
-        ("tensorrt:10.4", "TensorRT 10.3", True),
+        ("tensorrt:10.2", "TensorRT 10.1", True),
+        ("tensorrt:10.4", "TensorRT 10.4", False),
+        ("RKNN:RK3566", "RKNN-Toolkit2 2.5 rk3566", False),
         ("tensorrt:RTX", "TensorRT-RTX 1.7", False),
         ("JetPack:4.6", "JetPack 4.6 (TensorRT 8.0)", False),
         ("jetpack:4.6.3", "JetPack 4.6.1 (TensorRT 8.2)", False),
@@ -70,7 +72,7 @@ def test_a_named_release_gets_only_what_it_needs():
 
 def test_the_summary_is_exact_about_evidence():
     said = " ".join(str(apply_passes(EXPORTS / "unit_opset9.onnx", "tensorrt")).split())
-    assert "No known objection" in said and "it was not run" in said and "tested" not in said
+    assert "No known objection" in said and "not measured" in said and "tested" not in said
     assert "The oldest release without one is 7.1" in said
 
 
@@ -267,3 +269,9 @@ def test_a_layer_that_is_written_out_gets_no_other_rewrite_first():
     result = apply_passes(parse(text, w=normal(1, 9, 2), r=normal(1, 9, 3)), "tvm")
     assert entry(result, "unroll-recurrent")["check"]["verdict"] == "passed"
     assert "ReduceSum" not in ops(result.model)
+
+
+def test_a_quoted_format_does_not_call_for_an_upgrade(tmp_path):
+    (tmp_path / "npu.toml").write_text('format = "1"\nmax_opset = 17')
+    with pytest.raises(InputError, match="without quotes"):
+        catalogue.resolve(tmp_path / "npu.toml")

@@ -44,6 +44,7 @@ def test_an_example_meets_its_restriction(name):
 
 
 CURED = """
+attention batch-norm-of-mixed-types pow-integer-base
 arg-max-last-dynamic arg-max-of-vector average-pool-uneven-pads blocks-of-booleans boolean-constant celu
 clip-float16-bounds conv-computed-bias conv-without-kernel-shape cum-sum-computed-axis deconv-3d-pads deconv-auto-pad
 deconv-output-shape deform-conv-pads dequantize-two-inputs einsum-capitals einsum-three-inputs equal-booleans

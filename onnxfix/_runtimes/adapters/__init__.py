@@ -12,5 +12,6 @@ and may have:
 
     reason(error, log)   the runtime's own words, from the exception's text and all that was printed
     NOTE                 a sentence for those who lack it
+    PROGRAM              the program whose printed command it follows; `settings["words"]` is that command
     REFUSAL_IN_LOG       a pattern for a line that means a refusal, although the run succeeded
 """

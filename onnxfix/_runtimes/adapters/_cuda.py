@@ -1,13 +1,18 @@
 """Memory on an NVIDIA GPU, through the driver's own library, so that neither pycuda nor PyTorch is needed."""
 
 import ctypes
-from typing import Any, Container, Tuple
+import os
+from typing import Any, Tuple
 
 import numpy as np
 
-_DRIVER = "libcuda.so.1"
+from onnxfix._runtimes.protocol import Trouble
+
+_DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
+# The driver's errors that no model is to blame for.
+_TROUBLES = {2: "the GPU is out of memory", 46: "the GPU is busy", 100: "there is no GPU"}
 
 
 class Gpu:
@@ -22,6 +27,8 @@ class Gpu:
 
     def _call(self, name: str, *arguments: Any) -> None:
         code = getattr(self._driver, name)(*arguments)
+        if code in _TROUBLES:
+            raise Trouble(_TROUBLES[code])
         if code:
             raise OSError(f"{name} gave CUDA error {code}")
 
@@ -54,9 +61,10 @@ class Gpu:
         self._call("cuCtxSynchronize")
 
 
-def has_gpu(capabilities: Container[Tuple[int, int]]) -> bool:
+def compute_capability() -> str:
+    """Such as "86". It is empty without a GPU."""
     try:
         gpu = Gpu()
-        return (gpu.attribute(_CAPABILITY_MAJOR), gpu.attribute(_CAPABILITY_MINOR)) in capabilities
-    except OSError:
-        return False
+        return f"{gpu.attribute(_CAPABILITY_MAJOR)}{gpu.attribute(_CAPABILITY_MINOR)}"
+    except (OSError, Trouble):
+        return ""

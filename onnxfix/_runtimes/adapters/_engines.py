@@ -7,11 +7,13 @@ from typing import Any, Dict, List
 import numpy as np
 
 from onnxfix._runtimes.adapters._cuda import Gpu
-from onnxfix._runtimes.protocol import Request
+from onnxfix._runtimes.protocol import Request, Trouble
 
 _NUMPY_TYPES = {"FLOAT": "f4", "HALF": "f2", "INT8": "i1", "INT32": "i4", "INT64": "i8", "BOOL": "?", "UINT8": "u1"}
-# Before 8.4 the default is no workspace at all. The smallest Jetson has 2 GB for everything.
-_WORKSPACE_BYTES = 1 << 29
+# trtexec's default before 8.4.
+_WORKSPACE_MEGABYTES = 16
+_PRECISION_FLAGS = {"--fp16": "FP16", "--int8": "INT8"}
+_ALIGNMENT = 256
 # Without a GPU, TensorRT-RTX adds this to errors that have nothing to do with it.
 _NO_GPU = re.compile(r"(?s)\s*\[checkMacros\.cpp::catchCudaError.*")
 
@@ -31,22 +33,39 @@ def reason(error: str, log: str) -> str:
     return said if said.startswith("it does not parse") else f"{said} {first}".strip()
 
 
-def build(trt: Any, logger: Any, network_flags: int, request: Request) -> Any:
-    """A serialized engine, with one profile that covers all the feeds."""
-    builder = trt.Builder(logger)
+def flags_of(request: Request) -> Dict[str, str]:
+    """The flags of the printed command, with their values."""
+    return {word.partition("=")[0]: word.partition("=")[2] for word in request.settings["words"]}
+
+
+def build(
+    trt: Any, logger: Any, network_flags: int, request: Request, flags: Dict[str, str], capability: Any = None
+) -> Any:
+    """The serialized engine that trtexec builds with these flags. `capability` is the GPU that RTX builds for."""
+    try:
+        builder = trt.Builder(logger)
+    except TypeError:  # How the bindings say that CUDA did not start.
+        raise Trouble("its builder does not start, as the GPU is missing or busy") from None
     network = builder.create_network(network_flags)
     parser = trt.OnnxParser(network, logger)
     if not _parse(parser, request.model):
         raise RuntimeError(f"it does not parse it: {parser.get_error(0) if parser.num_errors else ''}")
     config = builder.create_builder_config()
     if not hasattr(config, "set_memory_pool_limit"):
-        config.max_workspace_size = _WORKSPACE_BYTES
-    if hasattr(trt.BuilderFlag, "TF32"):  # It would round every product to 10 bits.
+        config.max_workspace_size = int(flags.get("--workspace", _WORKSPACE_MEGABYTES)) << 20
+    if "--noTF32" in flags and hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
-    for flag in _precisions(network, request.settings["fp16"]):
-        if hasattr(trt.BuilderFlag, flag):  # Strongly typed releases have none.
-            config.set_flag(getattr(trt.BuilderFlag, flag))
-    config.add_optimization_profile(_profile(builder, network, request.feeds))
+    for flag, name in _PRECISION_FLAGS.items():
+        if flag in flags and hasattr(trt.BuilderFlag, name):  # Strongly typed releases have none.
+            config.set_flag(getattr(trt.BuilderFlag, name))
+    constraints = flags.get("--precisionConstraints", "none").upper() + "_PRECISION_CONSTRAINTS"
+    if hasattr(trt.BuilderFlag, constraints):
+        config.set_flag(getattr(trt.BuilderFlag, constraints))
+        _pin_layers(trt, network, flags)
+    if capability is not None:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(capability, 0)
+    _add_profile(builder, network, config, request)
     if hasattr(builder, "build_serialized_network"):
         plan = builder.build_serialized_network(network, config)
     else:
@@ -65,30 +84,44 @@ def _parse(parser: Any, path: str) -> bool:
         return bool(parser.parse(file.read()))
 
 
-def _precisions(network: Any, wants_fp16: bool) -> List[str]:
-    """The builder refuses a network that uses a precision which was not switched on."""
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    tensors = [network.get_input(index) for index in range(network.num_inputs)]
-    tensors += [layer.get_output(index) for layer in layers for index in range(layer.num_outputs)]
-    types = {_name(tensor.dtype) for tensor in tensors if tensor is not None}
-    flags: List[str] = [name for name in ("INT8", "BF16", "FP8") if name in types]
-    if any(_name(layer.type) in ("QUANTIZE", "DEQUANTIZE") for layer in layers) and not flags:
-        flags.append("INT8")
-    if wants_fp16 or "HALF" in types:
-        flags.append("FP16")
-    return flags
+def _pin_layers(trt: Any, network: Any, flags: Dict[str, str]) -> None:
+    """As in trtexec, a name that no layer has is ignored, and a single output type stands for all of a layer's."""
+    types = {"fp32": trt.DataType.FLOAT, "fp16": trt.DataType.HALF, "int32": trt.DataType.INT32}
+    precisions, results = (
+        dict(entry.rsplit(":", 1) for entry in flags.get(flag, "").split(",") if entry)
+        for flag in ("--layerPrecisions", "--layerOutputTypes")
+    )
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.name in precisions:
+            layer.precision = types[precisions[layer.name]]
+        if layer.name in results:
+            names = results[layer.name].split("+")
+            for index, name in enumerate(names if len(names) > 1 else names * layer.num_outputs):
+                layer.set_output_type(index, types[name])
 
 
-def _profile(builder: Any, network: Any, feeds: List[Feed]) -> Any:
-    profile = builder.create_optimization_profile()
-    for index in range(network.num_inputs):
-        tensor = network.get_input(index)
-        values = [_fed(feed, tensor.name) for feed in feeds]
-        if any(size < 0 for size in tuple(tensor.shape)):
-            profile.set_shape(tensor.name, *_span([value.shape for value in values]))
+def _add_profile(builder: Any, network: Any, config: Any, request: Request) -> None:
+    """One that covers the stated ranges and all the feeds. Like the printed one, it is tuned for a range's top."""
+    profile = None
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        is_dynamic = any(size < 0 for size in tuple(tensor.shape))
+        if not (is_dynamic or tensor.is_shape_tensor):
+            continue
+        if profile is None:
+            profile = builder.create_optimization_profile()
+        values = [_fed(feed, tensor.name) for feed in request.feeds]
+        if is_dynamic:
+            ends = [end for end in request.settings["ranges"].get(tensor.name, ()) if _fits(end, tuple(tensor.shape))]
+            profile.set_shape(tensor.name, *_span(ends[::-1] + [value.shape for value in values]))
         if tensor.is_shape_tensor:
             profile.set_shape_input(tensor.name, *_span([value.ravel() for value in values]))
-    return profile
+    if profile is not None:
+        config.add_optimization_profile(profile)
+
+
+def _fits(shape: List[int], declared: Any) -> bool:
+    """A search for a fault may have fixed some sizes."""
+    return len(shape) == len(declared) and all(stated in (-1, size) for size, stated in zip(shape, declared))
 
 
 def _span(rows: List[Any]) -> List[List[int]]:
@@ -106,11 +139,12 @@ def run_engine(trt: Any, logger: Any, plan: Any, request: Request) -> List[List[
     gpu = Gpu()
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(plan)
+    # One for all feeds: before 10.0, a second context would get no profile.
+    context = None if engine is None else engine.create_execution_context()
+    if context is None:
+        raise RuntimeError("it builds it, but does not load the engine:")
     results = []
     for feed in request.feeds:
-        context = None if engine is None else engine.create_execution_context()
-        if context is None:
-            raise RuntimeError("it builds it, but does not load the engine:")
         if hasattr(engine, "num_io_tensors"):
             outputs = _run_by_name(trt, gpu, engine, context, feed)
         else:
@@ -134,9 +168,9 @@ def _run_by_name(trt: Any, gpu: Gpu, engine: Any, context: Any, feed: Feed) -> D
     addresses = {}
 
     def bind(name: str, array: Any) -> None:
-        arrays[name] = array
-        addresses[name] = array.ctypes.data if name in on_host else gpu.upload(array)
-        context.set_tensor_address(name, addresses[name])
+        arrays[name] = _aligned(array) if name in on_host else array
+        addresses[name] = arrays[name].ctypes.data if name in on_host else gpu.upload(array)
+        _require_success(context.set_tensor_address(name, addresses[name]) is not False)
 
     for name in inputs:
         bind(name, np.array(_fed(feed, name), types[name], order="C"))
@@ -151,6 +185,8 @@ def _run_by_name(trt: Any, gpu: Gpu, engine: Any, context: Any, feed: Feed) -> D
             context.set_output_allocator(name, allocators[name])
         else:
             bind(name, np.zeros(shape, types[name]))
+    if on_host.intersection(outputs):  # This is what writes them.
+        _require_success(not context.infer_shapes())
     _require_success(context.execute_async_v3(0))
     gpu.synchronize()
     results = {}
@@ -162,6 +198,14 @@ def _run_by_name(trt: Any, gpu: Gpu, engine: Any, context: Any, feed: Feed) -> D
         else:
             results[name] = gpu.download(addresses[name], arrays[name].shape, types[name])
     return results
+
+
+def _aligned(array: Any) -> Any:
+    """A copy at an address that setTensorAddress takes."""
+    block = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, block.data, -block.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
 def _allocator(trt: Any, gpu: Gpu) -> Any:
@@ -188,14 +232,15 @@ def _run_by_binding(gpu: Gpu, engine: Any, context: Any, feed: Feed) -> Dict[str
     addresses = [0] * engine.num_bindings
     for index in filter(engine.binding_is_input, indices):
         array = np.array(_fed(feed, engine.get_binding_name(index)), types[index], order="C")
-        if engine.is_shape_binding(index):
-            context.set_shape_input(index, array.ravel().tolist())
         if -1 in tuple(engine.get_binding_shape(index)):
             _require_success(context.set_binding_shape(index, array.shape) is not False)
+        if engine.is_shape_binding(index):
+            _require_success(context.set_shape_input(index, array.ravel().tolist()) is not False)
         addresses[index] = gpu.upload(array)
     outputs = [index for index in indices if not engine.binding_is_input(index)]
     shapes = {index: tuple(context.get_binding_shape(index)) for index in outputs}
     for index in outputs:
+        _require_success(-1 not in shapes[index])  # The sizes of the inputs do not go together.
         addresses[index] = gpu.upload(np.zeros(shapes[index], types[index]))
     _require_success(context.execute_v2(addresses))
     results = {}

@@ -1,8 +1,10 @@
-"""Rockchip's RKNN-Toolkit2: its compiler for the RK3588, and then its simulator. No board is used."""
+"""Rockchip's RKNN-Toolkit2: its compiler for the target's chip, and then its simulator. No board is used."""
 
 import os
 import re
 from typing import Any, List, Optional
+
+import numpy as np
 
 from onnxfix._runtimes.adapters._ranks import with_rank
 from onnxfix._runtimes.protocol import Request
@@ -10,10 +12,11 @@ from onnxfix._runtimes.protocol import Request
 TITLE = "RKNN-Toolkit2"
 PACKAGES = ()
 NOTE = "It needs an environment of its own, with rknn-toolkit2 and PyTorch 2.4 or older."
-BUILT = "compiled it for the RK3588"
-RAN = "compiled it for the RK3588 and ran it in its simulator (no board was run)"
+BUILT = "compiled it"
+RAN = "compiled it and ran it in its simulator (no board was run)"
 # The build succeeds and the simulator runs such an operator, but a board aborts on it.
 REFUSAL_IN_LOG = r"No lowering found[^\n]*"
+_INT8_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
 
 
 def release() -> str:
@@ -29,8 +32,12 @@ def run(request: Request) -> Optional[List[List[Any]]]:
 
     os.chdir(os.path.dirname(request.model))  # It writes its working files there.
     toolkit = RKNN()
-    _require("config", toolkit.config(target_platform="rk3588"))
+    chip = request.settings["chip"] or "rk3588"
+    _require("config", toolkit.config(target_platform=chip))
     _require("load_onnx", toolkit.load_onnx(request.model))
+    if chip in _INT8_CHIPS:  # The error of a quantized model would say nothing about the repair.
+        _require("build", toolkit.build(do_quantization=True, dataset=_dataset(request)))
+        return None
     _require("build", toolkit.build(do_quantization=False))
     if not request.runnable:
         return None
@@ -43,6 +50,17 @@ def run(request: Request) -> Optional[List[List[Any]]]:
         ranks = [output.rank for output in request.outputs] + [None] * len(values)
         results.append([with_rank(value, rank) for value, rank in zip(values, ranks)])
     return results
+
+
+def _dataset(request: Request) -> str:
+    """The file that lists the feeds for calibration."""
+    with open("dataset.txt", "w") as file:
+        for row, feed in enumerate(request.feeds):
+            names = [f"feed{row}_{column}.npy" for column in range(len(feed))]
+            for name, value in zip(names, feed.values()):
+                np.save(name, value)
+            print(*names, file=file)
+    return file.name
 
 
 def _require(step: str, failure: object) -> None:

@@ -2,13 +2,14 @@
 
 from typing import Any, List, Optional
 
-from onnxfix._runtimes.adapters._engines import build, reason, run_engine
+from onnxfix._runtimes.adapters._engines import build, flags_of, reason, run_engine
 from onnxfix._runtimes.protocol import Request
 
 __all__ = ["reason"]
 
 TITLE = "TensorRT"
 PACKAGES = ()
+PROGRAM = "trtexec"
 NOTE = "It needs a GPU, and TensorRT-RTX is no stand-in for it."
 BUILT = "parsed it and built an engine"
 RAN = "built an engine and ran it"
@@ -26,7 +27,12 @@ def run(request: Request) -> Optional[List[List[Any]]]:
     logger = tensorrt.Logger(tensorrt.Logger.ERROR)
     # The parser builds some standard operators from plugins.
     tensorrt.init_libnvinfer_plugins(logger, "")
-    has_implicit_batch = int(tensorrt.__version__.split(".")[0]) < 10
-    flags = 1 << int(tensorrt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH) if has_implicit_batch else 0
-    plan = build(tensorrt, logger, flags, request)
+    flags = flags_of(request)
+    major = int(tensorrt.__version__.split(".")[0])
+    network_flags = 0
+    if major < 10:
+        network_flags = 1 << int(tensorrt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
+    elif major == 10 and "--stronglyTyped" in flags:
+        network_flags = 1 << int(tensorrt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    plan = build(tensorrt, logger, network_flags, request, flags)
     return run_engine(tensorrt, logger, plan, request) if request.runnable else None

@@ -2,7 +2,7 @@
 
 from typing import Any, List, Optional
 
-from onnxfix._runtimes.adapters._cuda import has_gpu
+from onnxfix._runtimes.adapters._cuda import compute_capability
 from onnxfix._runtimes.adapters._engines import build, reason, run_engine
 from onnxfix._runtimes.protocol import Request
 
@@ -12,8 +12,6 @@ TITLE = "TensorRT-RTX"
 PACKAGES = ("tensorrt-rtx",)
 BUILT = "parsed it and built an engine"
 RAN = "built an engine and ran it"
-# The compute capabilities of RTX GPUs. Its engines run on no other, such as a data centre's 8.0 or 9.0.
-_CAPABILITIES = ((8, 6), (8, 9), (12, 0))
 
 
 def release() -> str:
@@ -26,7 +24,7 @@ def run(request: Request) -> Optional[List[List[Any]]]:
     import tensorrt_rtx
 
     logger = tensorrt_rtx.Logger(tensorrt_rtx.Logger.ERROR)
-    plan = build(tensorrt_rtx, logger, 0, request)
-    if request.runnable and has_gpu(_CAPABILITIES):
-        return run_engine(tensorrt_rtx, logger, plan, request)
-    return None
+    # Its bindings list the GPUs that its engines run on. Some of those are built for only when they are named.
+    capability = getattr(tensorrt_rtx.ComputeCapability, f"SM{compute_capability()}", None)
+    plan = build(tensorrt_rtx, logger, 0, request, {"--noTF32": ""}, capability)
+    return run_engine(tensorrt_rtx, logger, plan, request) if request.runnable and capability is not None else None
