@@ -47,6 +47,8 @@ def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, 
         opsets = range(options.opset, options.opset + 1)
     options = replace(options, time_limit=options.time_limit or _RUN_SECONDS)
     with connect(target, options) as runtime:
+        target = runtime.target
+        opsets = _opsets(target) if options.opset is None else opsets
         asked = repr([runtime.title, options.runtime_command, options.runtime_ssh, str(options.runtime_python)])
         with journal_at(path.with_name(f"{path.name}.progress"), asked) as journal:
             runner = ProbeRunner(Judge(runtime, options), journal, Tolerance(retyped=True))

@@ -45,6 +45,7 @@ from onnxfix._support.errors import InputError, OnnxFixError, UnsupportedError, 
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import Problem, problems
 from onnxfix._targets.target import Target
+from onnxfix._targets.use import Use
 
 _SKIPPED = "the check was skipped with --no-verify"
 
@@ -208,6 +209,9 @@ class Job:
 
         # A runtime that cannot be reached is an error before the work instead of after it.
         with connected(self.options, self.target) as runtime:
+            self.target = self.record.target = runtime.target
+            _require_possible_opset(self.options.opset, self.target)
+            runtime.use = self._use
             self._check_expected()
             blockers = self.attempt(self.target)
             if self.options.allow_partial or not blockers:
@@ -333,13 +337,16 @@ class Job:
             after = f" after {', '.join(suspects)}" if suspects else ""
             raise VerificationError(f"The whole model differs from the original{after}: {verdict.reason}.")
 
+    def _use(self) -> Use:
+        """How the result of the last attempt is to be built."""
+        ranges = {self._attempt.samples.name(name): ends for name, ends in self.original.given.ranges.items()}
+        kept = [name for applied in self._attempt.applied for name in applied.outcome.evidence.kept_in_float32]
+        return Use(ranges, self.options.fp16 and not self.options.to_fp16, kept)
+
     def _describe_use(self, model: Model) -> None:
         """Which releases take the result, and the command that loads it."""
         record = self.record
-        ranges = {self._attempt.samples.name(name): ends for name, ends in self.original.given.ranges.items()}
-        kept = [name for applied in self._attempt.applied for name in applied.outcome.evidence.kept_in_float32]
-        path = record.output or "model.onnx"
-        record.usage = usage(self.target, model, path, ranges=ranges, fp16=self.options.fp16, kept=kept)
+        record.usage = usage(self.target, model, record.output or "model.onnx", self._use())
         if not record.blockers:
             record.oldest_release = catalogue.oldest_release(
                 self.target, lambda release: not any(problems(release, model, self.options.allow_op))

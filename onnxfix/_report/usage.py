@@ -15,8 +15,7 @@ from onnxfix._targets.target import Language, Target, Usage
 from onnxfix._targets.use import Ranges, Use, is_comment, varying_inputs
 
 
-def usage(target: Target, model: Model, path: str, *, ranges: Ranges, fp16: bool, kept: Sequence[str]) -> str | None:
-    use = Use(ranges, fp16, kept)
+def usage(target: Target, model: Model, path: str, use: Use) -> str | None:
     stated = target.usage
     if not stated.text:
         return None

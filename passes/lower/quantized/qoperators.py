@@ -305,4 +305,5 @@ def contrib_quantized_embed_norm(g: Builder, x: Value, inputs: list[Value | None
     for other in others:
         total = total + other
     gain, bias = (_real(g, tables[index], scales[index], zero_points[index]) for index in (3, 4))
-    return [g.LayerNormalization(total, gain, bias, epsilon=epsilon), g.ReduceSum(mask or x * 0, [1], keepdims=0)]
+    lengths = g.ReduceSum(g.Equal(mask, 1).cast(mask.dtype) if mask else x * 0, [1], keepdims=0)
+    return [g.LayerNormalization(total, gain, bias, epsilon=epsilon), lengths]
