@@ -36,9 +36,11 @@ def _sentences(report: Mapping[str, Any]) -> list[str]:
         f"That took {counted(report['runs'], 'run')}.",
     ]
     if report["holds_weights"]:
-        sentences.append("It still holds some of your weights: with others, the fault goes away.")
+        sentences.append("It still holds some of your weights: no others were found that show the fault.")
     else:
         sentences.append("It holds none of your weights.")
+    if report["holds_notes"]:
+        sentences.append("It still holds your doc strings and metadata: with others, the fault goes away.")
     if report["holds_values"]:
         sentences.append("Its inputs are values from inside your model: with others, the fault goes away.")
     return sentences

@@ -15,7 +15,7 @@ from onnxfix._commands.repair import Job
 from onnxfix._diagnosis.bisect import Bisector
 from onnxfix._diagnosis.file_faults import FileProber
 from onnxfix._diagnosis.learning import failing_part
-from onnxfix._diagnosis.minimize import Shrunk, shrunk
+from onnxfix._diagnosis.minimize import Shrunk, shrunk, stripped
 from onnxfix._diagnosis.submodels import Submodel
 from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.tolerance import Tolerance
@@ -70,6 +70,7 @@ def shrink(source: Path, destination: Path, options: Options) -> dict[str, Any]:
         "size": sum(1 for _ in small.part.model.graph.all_nodes()),
         "holds_weights": small.holds_weights,
         "holds_values": small.holds_values,
+        "holds_notes": small.holds_notes,
     }
 
 
@@ -104,13 +105,17 @@ def _smallest(judge: Judge, candidate: Candidate, judgement: Judgement, job: Job
     if culprit := Bisector(judge, prober).locate(whole, judgement):
         what = " and ".join(node.kind for node in culprit.nodes) if len(culprit.nodes) < 6 else "these nodes together"
         return _Reproducer(what, culprit.nodes, shrunk(judge, culprit.part, culprit.judgement))
+
+    def retry(attempt: Submodel) -> Judgement:
+        return judge.judge(replace(candidate, model=attempt.model))
+
     for each in (model, job.loaded):
-        second = judge.judge(replace(candidate, model=each))
+        second = retry(Submodel(each, whole.feeds))
         if second.symptom:
             what = "the whole model, and no part of it"
             if each is not model and job.repairs:
                 what = f"the file, which is invalid as saved (the repair: {job.repairs[0]})"
-            return _Reproducer(what, [], Shrunk(Submodel(each, whole.feeds), second, True, True))
+            return _Reproducer(what, [], stripped(retry, Submodel(each, whole.feeds), second))
     raise InputError(
         f"{judge.runtime.title} fails on the file as it is saved ({judgement.said}), but not on the same model as "
         "onnxfix writes it, so there is nothing to shrink. A repair with the same options cures it."

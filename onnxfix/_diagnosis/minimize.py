@@ -4,23 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
+from onnxfix._diagnosis import private_parts
 from onnxfix._diagnosis.submodels import Submodel
-from onnxfix._graph import dtypes
-from onnxfix._graph.edits import map_graphs
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model, Port
-from onnxfix._graph.tensor import Tensor
+from onnxfix._graph.ir import Port
 from onnxfix._runtimes.judging import Judge, Judgement
 
+# What the runtime does with another model, or None if that model is invalid.
+Retry = Callable[[Submodel], Judgement | None]
 _SMALL_SIZES = (2, 3, 4, 8, 16)
-_WEIGHT_TYPES = dtypes.FLOATS | {dtypes.INT8, dtypes.UINT8}
-# Scales and bounds are this short. Longer constants of other types than these are tables, which count as weights too.
-_SETTING_ELEMENTS = 64
-_FLOAT_SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (2,)}
 
 
 @dataclass(frozen=True)
@@ -32,63 +27,46 @@ class Shrunk:
     holds_weights: bool
     # Whether its inputs are still values that the user's model computed, or that the user gave.
     holds_values: bool
+    # Whether the doc strings and metadata of the user's model are left in it.
+    holds_notes: bool = False
 
 
 def shrunk(judge: Judge, part: Submodel, judgement: Judgement) -> Shrunk:
     """Each step is kept only if the runtime still fails in the same way."""
-    best = Shrunk(part, judgement, bool(_weights(part.model)), True)
 
-    def kept(attempt: Submodel, **changes: bool) -> Shrunk:
-        found = judge.try_model(attempt.model, attempt.feeds)
-        is_same = found is not None and found.symptom is judgement.symptom
-        return replace(best, part=attempt, judgement=found, **changes) if found and is_same else best
+    def retry(attempt: Submodel) -> Judgement | None:
+        return judge.try_model(attempt.model, attempt.feeds)
 
+    best = stripped(retry, part, judgement)
+    part = best.part
     smaller = _with_smaller_inputs(part, lambda each: judge.with_right_outputs(each.model, each.feeds) is not None)
     if smaller is not part:
-        best = kept(smaller)
+        best = _kept(retry, best, smaller)
     if best.holds_weights:
-        best = kept(Submodel(_with_other_weights(best.part.model), best.part.feeds), holds_weights=False)
-    feeds = [{name: _like(value) for name, value in feed.items()} for feed in best.part.feeds]
-    return kept(Submodel(best.part.model, feeds), holds_values=False)
+        model = private_parts.with_other_weights(best.part.model)
+        best = _kept(retry, best, replace(best.part, model=model), holds_weights=private_parts.has_tables(model))
+    feeds = [{name: private_parts.noise_like(value) for name, value in feed.items()} for feed in best.part.feeds]
+    return _kept(retry, best, replace(best.part, feeds=feeds), holds_values=False)
 
 
-def _weights(model: Model) -> set[str]:
-    settings = {
-        node.inputs[index]
-        for node in model.graph.all_nodes()
-        for index in _FLOAT_SETTINGS.get(node.op, ())
-        if index < len(node.inputs)
-    }
-    return {
-        name
-        for name, tensor in model.graph.all_constants().items()
-        if tensor.size > (1 if tensor.dtype in _WEIGHT_TYPES else _SETTING_ELEMENTS) and name not in settings
-    }
+def stripped(retry: Retry, part: Submodel, judgement: Judgement) -> Shrunk:
+    """The part without its notes and unused functions. Notes that the fault needs keep only their length."""
+    best = Shrunk(part, judgement, holds_weights=True, holds_values=True)
+    if (model := private_parts.without_unused(part.model)) is not part.model:
+        best = _kept(retry, best, replace(part, model=model))
+    part = best.part
+    if (model := private_parts.with_notes(part.model, lambda text: "")) is not part.model:
+        best = _kept(retry, replace(best, holds_notes=True), replace(part, model=model), holds_notes=False)
+    if best.holds_notes:
+        model = private_parts.with_notes(part.model, lambda text: "x" * len(text))
+        best = _kept(retry, best, replace(part, model=model), holds_notes=False)
+    return replace(best, holds_weights=private_parts.has_weights(best.part.model))
 
 
-def _like(value: Any) -> Any:
-    """Noise within the range of the values, so that a variance stays positive and an index valid."""
-    if not isinstance(value, np.ndarray) or value.size < 2:
-        return value
-    rng = np.random.default_rng(value.size)
-    if value.dtype.kind in "OUS":
-        return np.full(value.shape, "text", object)
-    numbers = value.astype(np.float64)
-    finite = numbers[np.isfinite(numbers)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 1.0)
-    if value.dtype.kind in "biu":
-        return rng.integers(int(low), int(high), value.shape, endpoint=True).astype(value.dtype)
-    return np.asarray(rng.uniform(low, high, value.shape)).astype(value.dtype)
-
-
-def _with_other_weights(model: Model) -> Model:
-    weights = _weights(model)
-
-    def replaced(graph: Graph) -> Graph:
-        others = {name: Tensor(_like(tensor.array)) for name, tensor in graph.constants.items() if name in weights}
-        return replace(graph, constants={**graph.constants, **others})
-
-    return model.with_graph(map_graphs(model.graph, replaced))
+def _kept(retry: Retry, best: Shrunk, attempt: Submodel, **changes: bool) -> Shrunk:
+    found = retry(attempt)
+    is_same = found is not None and found.symptom is best.judgement.symptom
+    return replace(best, part=attempt, judgement=found, **changes) if found and is_same else best
 
 
 def _with_smaller_inputs(part: Submodel, is_valid: Callable[[Submodel], bool]) -> Submodel:
