@@ -23,7 +23,8 @@ _LINE_LIMIT = 4000
 _SHORT_LOG_LINES = 500
 _NEIGHBOURS = 4
 _REPEATS = 10
-_NUMBER = re.compile(r"\d+")
+# TensorRT prints its tactics in hexadecimal, and others their addresses.
+_NUMBER = re.compile(r"0[xX][0-9a-fA-F]+|\d+")
 _QUOTE_BEFORE = 100
 _QUOTE_LENGTH = 240
 
