@@ -13,7 +13,7 @@ from typing import Any
 from onnxfix._cli.commands import Command
 from onnxfix._cli.config import settings_of, with_settings
 from onnxfix._cli.running import show, working
-from onnxfix._commands.check import Readiness, overview, survey
+from onnxfix._commands.check import NOT_RUN_IN_FLOAT16, Readiness, overview, survey
 from onnxfix._pipeline.options import Options
 from onnxfix._report.record import FORMAT_VERSION
 from onnxfix._report.text import by_cause, cause_lines, printable, table, wrapped
@@ -61,12 +61,19 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
 
 
 def _models_in(given: str) -> list[str]:
-    """The file itself, or the models in a folder and below it, hidden ones aside."""
+    """The file itself, or the models in a folder and below it, hidden ones aside. Links are followed."""
     if not os.path.isdir(given):
         return [given]
     found = []
-    for folder, subfolders, files in os.walk(given, onerror=_unreadable):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+    seen = set()
+    for folder, subfolders, files in os.walk(given, onerror=_unreadable, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        # Links come last, so that a folder beside its link keeps its own name.
+        visible = sorted(name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(visible, key=lambda name: Path(folder, name).is_symlink())
         found += [Path(folder, name) for name in files if name.lower().endswith(".onnx") and not name.startswith(".")]
     if not found:
         raise InputError(f"{given} is a directory with no .onnx file in it. Name the models.")
@@ -134,6 +141,8 @@ def _row(report: Mapping[str, Any]) -> tuple[str, str, str]:
     if report["verdict"] == Readiness.NOT_AT_ALL:
         deciding = [problem for problem in deciding if not problem["repairable"]]
     causes = list(dict.fromkeys(problem["topic"] for problem in deciding))
+    if NOT_RUN_IN_FLOAT16 in report["notes"]:
+        causes.insert(0, "(float16 not measured)")
     return report["target"]["name"], report["verdict"], first_few(causes)
 
 

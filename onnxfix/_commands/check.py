@@ -18,6 +18,10 @@ from onnxfix._targets import catalogue
 from onnxfix._targets.objections import Problem, problems
 from onnxfix._targets.target import Target
 
+NOT_RUN_IN_FLOAT16 = "Float16 was NOT measured, as the model is large. Name this target with --target for that."
+# Running a model takes several times the memory of its weights, which an overview otherwise leaves on the disk.
+_OVERVIEW_RUN_BYTES = 1 << 25
+
 
 class Readiness(enum.StrEnum):
     """Whether a target takes a model, from best to worst."""
@@ -49,6 +53,9 @@ def overview(source: Source, options: Options) -> dict[str, Any]:
 
 def _brief_survey(job: Job) -> dict[str, Any]:
     """Without advice, which takes several more runs of the passes."""
+    weight_bytes = sum(tensor.nbytes for tensor in job.loaded.graph.all_constants().values())
+    if job.target.computes_in and weight_bytes > _OVERVIEW_RUN_BYTES:
+        job.target = replace(job.target, computes_in=None, notes=(*job.target.notes, NOT_RUN_IN_FLOAT16))
     try:
         return _survey(job, with_advice=False)
     except VerificationError as error:
