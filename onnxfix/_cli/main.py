@@ -12,10 +12,11 @@ import sys
 from collections.abc import Sequence
 
 from onnxfix._cli.arguments import parse
+from onnxfix._cli.streams import printed
 from onnxfix._report.text import printable
 from onnxfix._support import threaded
 from onnxfix._support.bugs import InternalError
-from onnxfix._support.errors import OnnxFixError, memory_guard
+from onnxfix._support.errors import OnnxFixError, disk_guard, memory_guard
 
 # As a shell reports SIGINT and SIGPIPE.
 _INTERRUPTED = 130
@@ -45,19 +46,22 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     try:
         command, arguments = parse(list(argv))
-        with memory_guard():
+        with memory_guard(), disk_guard():
             code: int = importlib.import_module(f"onnxfix._cli.{command.name}").run(command, arguments)
-        sys.stdout.flush()
+            sys.stdout.flush()
         return code
     except OnnxFixError as error:
-        print("onnxfix:", printable(error, keep="\n" if error.exit_code == 1 else ""), file=sys.stderr)
-        return error.exit_code
+        return _ended(printable(error, keep="\n" if error.exit_code == 1 else ""), error.exit_code)
     except InternalError as error:
-        print("onnxfix:", printable(error), file=sys.stderr)
-        return error.exit_code
+        return _ended(printable(error), error.exit_code)
     except KeyboardInterrupt:
-        print("onnxfix: interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        return _ended("interrupted.", _INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        printed("", sys.stdout, end="")
         return _PIPE_CLOSED
+
+
+def _ended(message: str, code: int) -> int:
+    printed("", sys.stdout, end="")
+    printed(f"onnxfix: {message}", sys.stderr)
+    return code

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix._cli.commands import Command
-from onnxfix._cli.running import options_for, show, working
+from onnxfix._cli.running import options_for, show_summary, working
 from onnxfix._commands.measure import measure
 from onnxfix._report.text import printable, wrapped
 from onnxfix._support.wording import counted
@@ -25,7 +25,7 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
     except KeyboardInterrupt:
         print("Run the same command again to go on from here.", file=sys.stderr)
         raise
-    show(report, _summary(report), options)
+    show_summary(report, _summary(report), options)
     return 0
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix._cli.commands import Command
-from onnxfix._cli.running import options_for, show, working
+from onnxfix._cli.running import options_for, show_summary, working
 from onnxfix._commands.repair import Job
 from onnxfix._files.save import require_writable
 from onnxfix._pipeline.options import Options
@@ -21,7 +21,7 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
     options = options_for(command, arguments)
     with working(options):
         report = _repair(Path(arguments["IN"]), Path(arguments["OUT"]), options, _restated(arguments))
-    show(report, summary_text(report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), options)
+    show_summary(report, summary_text(report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), options)
     return 0
 
 

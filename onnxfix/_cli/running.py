@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxfix._cli.commands import Command
 from onnxfix._cli.config import settings_of, with_settings
+from onnxfix._cli.streams import printed
 from onnxfix._pipeline.options import Options
 from onnxfix._report.text import printable
 from onnxfix._support import progress, tracing
@@ -40,6 +41,18 @@ def working(options: Options) -> Iterator[None]:
 
 
 def show(report: object, text: str, options: Options) -> None:
-    # Once OUT is written, a reader that has gone away must not turn success into failure.
-    with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(report, indent=2) if options.json else text, flush=True)
+    """The answer of a command that writes no file. A reader that has gone away does not change its verdict."""
+    try:
+        print(_form(report, text, options), flush=True)
+    except BrokenPipeError:
+        printed("", sys.stdout, end="")
+
+
+def show_summary(report: object, text: str, options: Options) -> None:
+    """Once OUT is written, a full log or a reader that has gone away must not turn success into failure."""
+    if not printed(_form(report, text, options), sys.stdout):
+        printed("onnxfix: the work is done, but standard output did not take its summary.", sys.stderr)
+
+
+def _form(report: object, text: str, options: Options) -> str:
+    return json.dumps(report, indent=2) if options.json else text

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfix._cli.commands import Command
-from onnxfix._cli.running import options_for, show, working
+from onnxfix._cli.running import options_for, show_summary, working
 from onnxfix._commands.shrink import shrink
 from onnxfix._report.faults import VERBS
 from onnxfix._report.text import wrapped
@@ -18,7 +18,7 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
     options = options_for(command, arguments)
     with working(options):
         report = shrink(Path(arguments["IN"]), Path(arguments["OUT"]), options)
-    show(report, "\n".join(map(wrapped, _sentences(report))), options)
+    show_summary(report, "\n".join(map(wrapped, _sentences(report))), options)
     return 0 if report["output"] else 1
 
 

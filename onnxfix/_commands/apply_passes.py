@@ -19,7 +19,7 @@ from onnxfix._graph.writing import write_model
 from onnxfix._pipeline.options import FLAGS, Options, PathOption
 from onnxfix._report.text import summary_text
 from onnxfix._support import tracing
-from onnxfix._support.errors import memory_guard
+from onnxfix._support.errors import disk_guard, memory_guard
 
 
 class Result:
@@ -61,7 +61,7 @@ def apply_passes(
     VerificationError if the numeric check fails or needs inputs that cannot be made up.
     """
     options = Options.parse({"target": target, "opset": opset, **keywords})
-    with tracing.shown(options.trace), memory_guard():
+    with tracing.shown(options.trace), memory_guard(), disk_guard():
         job = Job(model, options)
         result = Result(job.execute(), job)
     if options.json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,6 +50,20 @@ def memory_guard() -> Iterator[None]:
         raise InputError(
             f"There is not enough memory for this model{detail}. Nothing was written. "
             "Free some memory, or run onnxfix on a larger machine: the result works anywhere."
+        ) from None
+
+
+@contextlib.contextmanager
+def disk_guard() -> Iterator[None]:
+    """Turn a full disk into one of our errors, where nothing nearer knows which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(
+            f"{error.filename or 'A temporary file or the output'} cannot be written: {error.strerror}. "
+            "Make room, or set TMPDIR to a folder on another disk."
         ) from None
 
 
