@@ -15,6 +15,7 @@ from onnxfix._float16.implied import Spread, implied_spread
 from onnxfix._float16.kernels import Kernels
 from onnxfix._float16.large_sizes import large_shapes
 from onnxfix._float16.lockstep import Simulator
+from onnxfix._float16.operands import mask_sums
 from onnxfix._float16.ranges import Ranges
 from onnxfix._float16.scales import Scale, is_ruled_out, possible_scale
 from onnxfix._graph.dtypes import Array
@@ -62,7 +63,13 @@ class Extremes:
         self._sample = max(simulator.feeds, key=_size)
         self._numeric = {name: value for name, value in self._sample.items() if _is_numeric(value)}
         self._open = [name for name in self._numeric if name not in stated.real and name not in stated.values]
-        self._spreads = guarded(self._implied_spreads, "float16") if self._open else {}
+        implied = guarded(self._implied_spreads, "float16") if self._open else {}
+        self._spreads = {name: spread for name, spread in implied.items() if spread.is_wide}
+        known = {name for name, spread in implied.items() if spread.is_wide or spread.is_narrow}
+        self._scales = {name: possible_scale(model, name) for name in self._open if name not in known}
+        is_made_up = any(name not in stated.real for name in self._numeric)
+        # Runs the extreme inputs, and the models that are rewritten for them.
+        self.simulator = Simulator((), simulator.tolerance, simulator.seconds, fills_masks=is_made_up)
 
     def _implied_spreads(self) -> dict[str, Spread]:
         kernels = Kernels(self._model, self._simulator.seconds)
@@ -99,10 +106,11 @@ class Extremes:
             values = {name: self._drawn(spread, is_far=True) for name, spread in self._spreads.items()}
             assumed = (f"{name!r} up to {np.abs(values[name]).max():,.0f}, as the constants imply" for name in values)
             last = self._tried(self._with(values, last.feed), (*last.assumptions, *assumed)) or last
-        scales = {name: possible_scale(self._model, name) for name in self._open if name not in self._spreads}
         for scale in Scale:
-            if names := [name for name in scales if scales[name] is scale]:
+            if names := [name for name, possible in self._scales.items() if possible is scale]:
                 last = self._at_scale(last, scale, names) or last
+        if self.simulator.fills_masks and mask_sums(self._model):
+            last = self._tried(last.feed, (*last.assumptions, "every mask that is summed all set")) or last
         found += [last] if last.assumptions and last is not widest else []
         return found + self._at_large_sizes(last)
 
@@ -146,7 +154,7 @@ class Extremes:
 
     def _tried(self, feed: Feed, assumptions: tuple[str, ...]) -> Extreme | None:
         """None for inputs that the model does not run on."""
-        ranges = replace(self._simulator, feeds=[feed]).ranges(self._model)
+        ranges = replace(self.simulator, feeds=[feed]).ranges(self._model)
         return None if ranges is None else Extreme(feed, ranges, assumptions)
 
 

@@ -19,6 +19,7 @@ from onnxfix._graph.op_classes import ORDERINGS, REARRANGE, SHAPE_READERS
 from onnxfix._graph.operands import Operands
 
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
+_BOUNDS = (ORDERINGS - {"Equal"}) | {"Clip", "Min"}
 # Made-up inputs reach this far by themselves.
 _NEAR_ONE = 4
 # A larger bound is an open one, and a larger offset is a mask.
@@ -26,6 +27,7 @@ _NO_VALUE = 1e8
 _MASK_SIZE = 1e4
 # A smaller weight is a dead one.
 _LEAST_WEIGHT = 1e-7
+_FEW_COLUMNS = 32
 _MOST_COLUMNS = 256
 # Places are carried as float32.
 _MOST_ELEMENTS = 1 << 24
@@ -37,6 +39,15 @@ class Spread:
 
     centre: Array
     width: Array
+
+    @property
+    def is_wide(self) -> bool:
+        return bool((np.abs(self.centre) + self.width).max() > _NEAR_ONE)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the model magnifies the input, as one does that takes pixels from 0 to 1."""
+        return not self.is_wide and bool(0 < self.width.max() <= 0.5)
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,7 @@ class _Affine:
 
 
 def implied_spread(model: Model, name: str, shape: tuple[int, ...], kernels: Kernels) -> Spread | None:
-    """The values that the first nodes bring near 1, or compare with. None if those are near 1 themselves."""
+    """The values that the first nodes bring near 1, or compare with. None for an empty or a huge input."""
     size = math.prod(shape)
     if not 0 < size <= _MOST_ELEMENTS:
         return None
@@ -66,10 +77,10 @@ def implied_spread(model: Model, name: str, shape: tuple[int, ...], kernels: Ker
             middles = (-end.offset / end.gain).ravel()
             widths = np.abs(1 / end.gain).ravel()
             reach = np.abs(middles) + widths
-            further = np.isfinite(reach) & (reach > np.abs(centre[index]) + width[index])
+            further = np.isfinite(reach) & (widths < _NO_VALUE) & (reach > np.abs(centre[index]) + width[index])
             centre[index[further]] = middles[further]
             width[index[further]] = widths[further]
-    return Spread(centre, width) if (np.abs(centre) + width).max() > _NEAR_ONE else None
+    return Spread(centre, width)
 
 
 class _Walk:
@@ -115,7 +126,10 @@ class _Walk:
             return {}
         (number,) = (array.astype(np.float32) for array in constants.values())
         if node.kind == "Mul" or (node.kind == "Div" and is_first):
-            return {node.result: tensor.mapped(number if node.kind == "Mul" else 1 / number)}
+            gain = number if node.kind == "Mul" else 1 / number
+            # The ends of a window are faint on purpose. A scaler has few columns, or follows a mean.
+            is_window = gain.size > _FEW_COLUMNS and not tensor.offset.any()
+            return {node.result: tensor.mapped(np.full_like(gain, np.abs(gain).max()) if is_window else gain)}
         if node.kind == "Div" or (number.min(initial=0) <= -_MASK_SIZE and not number.all()):
             return {}
         if node.kind == "Add":
@@ -128,7 +142,7 @@ class _Walk:
             shape = (-1, *(1,) * (tensor.places.ndim - 2))
             mean, variance = (constants[each].astype(np.float32).reshape(shape) for each in node.inputs[3:])
             return tensor.mapped(1.0, -mean).mapped(1 / np.sqrt(variance))
-        if node.kind in ORDERINGS | {"Clip", "Min"} and dtypes.is_floating(self._facts[name].dtype):
+        if node.kind in _BOUNDS and dtypes.is_floating(self._facts[name].dtype):
             bounds = [
                 abs(float(each.item())) for each in (self._constants(node, name) or {}).values() if each.size == 1
             ]

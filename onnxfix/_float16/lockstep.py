@@ -21,7 +21,7 @@ from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._float16.control import Both, run_loop, run_scan
 from onnxfix._float16.decisions import MAGNIFICATIONS, changes, is_decision, is_no_tie, is_often_tipped, magnified
 from onnxfix._float16.kernels import Kernels, is_single, widened
-from onnxfix._float16.operands import Halved, halved, index_arithmetic, short_shape_tensors
+from onnxfix._float16.operands import Halved, halved, index_arithmetic, mask_sums, short_shape_tensors
 from onnxfix._float16.ranges import Ranges
 from onnxfix._graph import schemas
 from onnxfix._graph.inference import facts_of
@@ -79,6 +79,8 @@ class Simulator:
     counts_ties: bool = False
     # The first outputs of decisions that are to fall the other way somewhere. No decision is then set right.
     tipping: frozenset[str] = frozenset()
+    # Whether a mask is summed as if all of it were set.
+    fills_masks: bool = False
     # Gives other inputs like the feed with a number, for a seed. A small output that misses is judged over several.
     redrawn: Callable[[int, int], Feed] | None = None
 
@@ -123,6 +125,7 @@ class _Lockstep:
         nodes = model.graph.all_nodes()
         self._halved = {node.result: Halved() if node.result in wide else halved(node, facts) for node in nodes}
         self._indices = index_arithmetic(model)
+        self._filled = mask_sums(model) if simulator.fills_masks else set()
         self._last_reads = {id(graph): _last_reads(graph) for graph in model.graph.graphs()}
         self.found = Measurement()
         # What the branches did that the samples do not take. It counts only where there is nothing better.
@@ -240,6 +243,8 @@ class _Lockstep:
     def _compute(self, node: Node, values: _Values) -> dict[str, Both]:
         half = self._halved[node.result]
         read = {name: self._read(name, values) for name in node.reads}
+        if node.result in self._filled:
+            read[node.inputs[0]] = Both.same(np.ones_like(read[node.inputs[0]].exact))
         narrowed = {node.inputs[index] for index in half.inputs}
         exact_inputs = {name: value.exact for name, value in read.items()}
         rounded_inputs = {

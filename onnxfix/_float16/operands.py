@@ -9,6 +9,7 @@ from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import REARRANGE
 from onnxfix._graph.shape_tensors import from_shapes
 
 SINGLE_OR_HALF = (dtypes.FLOAT, dtypes.FLOAT16)
@@ -75,6 +76,19 @@ def index_arithmetic(model: Model) -> set[str]:
         if is_plain and all(map(is_known, filter(None, node.inputs))):
             found.update(name for name in node.outputs if facts[name].dtype in SINGLE_OR_HALF)
     return found
+
+
+def mask_sums(model: Model) -> set[str]:
+    """The sums of truth values or of a Sigmoid's results, by their outputs. Noise sets few pixels of a mask."""
+    facts = facts_of(model)
+
+    def is_mask(name: str) -> bool:
+        node = model.graph.index.producer(name)
+        if node is None or facts[name].dtype == dtypes.BOOL:
+            return facts[name].dtype == dtypes.BOOL and not facts[name].stored
+        return node.kind == "Sigmoid" or (node.kind in REARRANGE | {"Cast"} and is_mask(node.inputs[0]))
+
+    return {node.result for node in model.graph.all_nodes() if node.kind == "ReduceSum" and is_mask(node.inputs[0])}
 
 
 def _in_order(graph: Graph) -> Iterator[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Mitigator:
             if _out_of_range(RangeAnalysis(model, extreme.ranges, 1), self.analysis)
         ]
         self.assumptions = list(dict.fromkeys(words for extreme in telling for words in extreme.assumptions))
-        self.at_extremes = Simulator([extreme.feed for extreme in telling], simulator.tolerance, simulator.seconds)
+        self.at_extremes = replace(extremes.simulator, feeds=[extreme.feed for extreme in telling])
         self._adopt(model, self.measured, functools.reduce(Ranges.joined, (each.ranges for each in telling), Ranges()))
 
     def _adopt(self, model: Model, measured: Measurement, far: Ranges) -> None:

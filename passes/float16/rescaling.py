@@ -59,7 +59,8 @@ def rewrite_scales(analysis: RangeAnalysis, with_faint: bool) -> Iterator[Mitiga
             peak = overflows.inner_peak(node, analysis)
             is_of_squares = node.op in ("ReduceL2", "LpNormalization")
             exponent = _exponent(math.sqrt(peak), math.sqrt(_HIGH)) if is_of_squares else _exponent(peak, _HIGH)
-            if _loses_nothing({node.inputs[0]: exponent}, [], analysis):
+            # From here down, the terms would have fewer digits beside their peak than float16 has.
+            if analysis.usual.peak(node.inputs[0]) * 2.0**-exponent >= 2 * SMALLEST_NORMAL:
                 rescaler.least_inputs[node.result] = exponent
                 hazards.append(Hazard(HazardKind.SUM, node, reaches("its sum reaches", peak), _cure(exponent)))
     faint = [name for name, measured in analysis.ranges.items() if 0 < measured.peak < _FAINT] if with_faint else []

@@ -52,6 +52,7 @@ REAL = {
     "an image's size": (model_of("int64[1,2] x", "f = Cast<to=1>(x)\n y = ReduceProd(f)"), {"x": np.array([[1080, 1920]])}),
     "boxes": (model_of("float[8,2] boxes", "y = ReduceProd<axes=[1]>(boxes)"), {"boxes": np.full((8, 2), 640, np.float32)}),
     "a large image": (model_of("float[1,1,H,W] x", "s = Sigmoid(x)\n y = ReduceSum(s)"), {"x": normal(1, 1, 480, 640)}),
+    "a mask that noise leaves empty": (model_of("float[1,8,128,128] x", "a = Sub(x, k)\n b = Mul(a, k)\n s = Sigmoid(b)\n y = ReduceSum(s)", k=2.5), {"x": normal(1, 8, 128, 128) + 4}),
     "a long sequence": (model_of("float[1,T,2] x", "a = Abs(x)\n y = ReduceSum(a, at)", at=[1]), {"x": normal(1, 100_000, 2)}),
 }  # fmt: skip
 
@@ -89,8 +90,10 @@ def test_room_for_loud_inputs_is_not_bought_with_the_quiet_ones(npu):
     [
         model_of("float[1,256] x", "h = MatMul(x, w)\n r = Relu(h)\n y = MatMul(r, w)", w=normal(256, 256) / np.float32(4)),
         model_of("float[1,3,16,16] x", "h = Conv(x, k)\n y = Exp(h)", k=KERNELS),
+        model_of("float[1,3,16,16] x", "h = Mul(x, k)\n y = Add(h, h)", k=255.0),
+        model_of("float[2,2,2,400] x", "y = Mul(x, window)", window=np.hanning(400).astype(np.float32) ** 2),
     ],
-    ids=["features that are no audio", "an image that is normalized"],
+    ids=["features that are no audio", "an image that is normalized", "pixels from 0 to 1", "a window"],
 )  # fmt: skip
 def test_a_scale_that_the_model_makes_nonsense_of_is_no_reason_to_refuse(model, npu):
     result = onnxfix.apply_passes(model, npu)
