@@ -211,12 +211,14 @@ def _missing(adapter: ModuleType, transport: Transport, why: str) -> InputError:
 
 def _for_release(target: Target, adapter: ModuleType, release: str, transport: Transport) -> Target:
     """The target, which must be of this release. One that names none becomes that of the board or Python given."""
-    found = catalogue.of_release(target.runtime, release)
+    is_open = not transport.is_own_interpreter and catalogue.is_open(target)
+    fits = is_among(release, target.runtime_releases)
+    found = catalogue.of_release(target.runtime, release) if is_open or not fits else None
     names = " or ".join([found.name, *catalogue.carriers(found)[:1]]) if found else ""
-    if found and catalogue.is_open(target) and not transport.is_own_interpreter:
+    if found and is_open:
         note = f"{adapter.TITLE} {release} is installed {transport.place}, so the target is {names}."
         return replace(found, notes=(*found.notes, note))
-    if is_among(release, target.runtime_releases):
+    if fits:
         return target
     oldest, dash, newest = target.runtime_releases.partition("-")
     wanted = f"{oldest} to {newest}" if newest else f"{oldest} or later" if dash else oldest

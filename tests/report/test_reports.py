@@ -87,7 +87,7 @@ def test_names_from_the_model_are_escaped_everywhere(cli, tmp_path):
     assert code == 0 and "\x1b" not in said and "[bold]\\x1b[31m" in said
     assert "script" not in Page(tmp_path / "r.html").tags
     words = shlex.split(said.split("Next:\n")[1], comments=True)
-    assert len(words) == 6 and all(word.startswith("--") for word in words[1:])
+    assert len(words) == 7 and all(word.startswith("--") for word in words[1:])
     assert (
         "\x1b"
         not in cli("check", "in.onnx", "--target", "tensorrt:7.0")[1]
