@@ -169,4 +169,6 @@ def _size(feed: Feed) -> int:
 def _like(sample: Array, values: Array) -> Array:
     """The values in the sample's shape and type, as far as that holds them."""
     limits = np.finfo(sample.dtype) if sample.dtype.kind == "f" else np.iinfo(sample.dtype)
-    return np.asarray(np.clip(values, float(limits.min), float(limits.max))).reshape(sample.shape).astype(sample.dtype)
+    # The largest int64 is no float64.
+    highest = float(limits.max) if sample.dtype.itemsize < 8 else math.nextafter(float(limits.max), 0)
+    return np.asarray(np.clip(values, float(limits.min), highest)).reshape(sample.shape).astype(sample.dtype)

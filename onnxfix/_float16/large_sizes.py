@@ -65,7 +65,7 @@ def _dynamic_axes(fact: Fact) -> float:
 
 
 def _elements(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """A tensor whose size inference cannot tell is taken to be as large as the inputs."""
+    """A tensor whose size inference cannot tell is taken to be as large as the inputs, and a product as their square."""
     ports = tuple(
         port if port.fact.container else replace(port, fact=Fact(port.fact.dtype, shapes[port.name]))
         for port in model.graph.inputs
@@ -73,5 +73,8 @@ def _elements(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> int:
     outputs = tuple(replace(port, fact=Fact(port.fact.dtype)) for port in model.graph.outputs)
     facts = facts_of(model.with_graph(replace(model.graph, inputs=ports, outputs=outputs, hints={})))
     given = sum(map(math.prod, shapes.values()))
-    known = (facts[node.result].static_shape for node in model.graph.all_nodes())
-    return given + sum(given if shape is None else math.prod(shape) for shape in known)
+    total = given
+    for node in model.graph.all_nodes():
+        shape = facts[node.result].static_shape
+        total += math.prod(shape) if shape is not None else given ** (2 if node.kind in ("Einsum", "MatMul") else 1)
+    return total
