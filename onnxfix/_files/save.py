@@ -100,8 +100,11 @@ def save_beside(path: Path, suffix: str, content: bytes) -> Path:
                 return beside
 
 
-def save(model: Model, path: Path, accept: Callable[[Path], None] | None = None) -> None:
-    """`accept` sees the finished file first, and may raise. No weights file is ever removed or written over."""
+def save(model: Model, path: Path, accept: Callable[[Path], None] | None = None) -> Path | None:
+    """Returns the weights file, if there is one; none is ever removed or written over.
+
+    `accept` sees the finished model first, and may raise.
+    """
     has_weights = any(tensor.is_weight for tensor in model.graph.all_constants().values())
     with _staging(path) as folder:
         staged = folder / path.name
@@ -110,7 +113,7 @@ def save(model: Model, path: Path, accept: Callable[[Path], None] | None = None)
             if accept:
                 accept(staged)
             _commit(staged, path)
-            return
+            return None
         weights = staged.with_name(staged.name + ".data")
         places = _write_weights(model, weights)
         _take_permissions(weights, path)
@@ -122,7 +125,7 @@ def save(model: Model, path: Path, accept: Callable[[Path], None] | None = None)
             if accept:
                 accept(staged)
             if _published(staged, weights, path):
-                return
+                return path.with_name(name)
 
 
 def _published(staged: Path, weights: Path, path: Path) -> bool:
