@@ -28,8 +28,9 @@ from onnxfix._toolkit.passes import Caveats, Context, Editor, Interface, Outcome
 from onnxfix._toolkit.rules import Outputs, applies
 from onnxfix._toolkit.targets import QUANTIZERS, Problem, node_objections
 
+from .integers import survey_of
 from .interface.port_types import CARRIERS, with_port_types
-from .lower.equivalents.retyping import NARROWING, WRAPPING_OPS, wrapped_like
+from .lower.equivalents.retyping import WRAPPING_OPS, wrapped_like
 
 NAME = "element-types"
 # In these the type is part of the meaning, so they have to be lowered or refused as they are.
@@ -44,8 +45,6 @@ _NARROWING_ANYWAY = f"If no value comes that close, pass --passes {NAME},default
 
 
 def with_carrier_types(model: Model, context: Context) -> Outcome | None:
-    if NAME in context.skipped:
-        return None
     users = _users_of_missing_types(model, context)
     carriers = {
         dtype: _carrier(dtype, nodes, facts_of(model))
@@ -56,16 +55,20 @@ def with_carrier_types(model: Model, context: Context) -> Outcome | None:
     if carriers:
         carried = model.with_graph(_Carrier(model, carriers).whole(kept=context.target.boundary_types))
     tensors = {name for dtype in carriers for node in users[dtype] for name in node.outputs}
-    at_ports = with_port_types(carried, context)
+    survey = survey_of(model, context)
+    narrowed = survey.narrowed_inputs()
+    at_ports = with_port_types(carried, context, narrowed)
     poles = _at_poles(users.get(dtypes.DOUBLE, []), context)
     blockers = tuple(Problem.at(node, _AT_A_POLE, _NARROWING_ANYWAY) for node in poles)
+    blockers += (*survey.integer_problems(), *(() if _is_asked_for(context) else survey.float64_problems()))
+    if not context.allows(Interface.RETYPE):
+        blockers += tuple(_kept_too_wide(name, dtype, context.target.title) for name, dtype in narrowed.items())
     if not carriers and not at_ports.changes:
         return Outcome(model, blockers=blockers) if blockers else None
     changes = carriers | at_ports.changes
-    warnings = list(_interface_warnings(model.graph, at_ports.graph, context.target.title))
+    warnings = list(_interface_warnings(model.graph, at_ports.graph, context.target.title, narrowed))
     caveats = Caveats(at_ports.conditions, retyped=True)
     if dtypes.DOUBLE in changes:
-        warnings.append(NARROWING)
         caveats = replace(caveats, narrowed_to=frozenset({dtypes.FLOAT}))
     summary = ", ".join(f"{dtypes.name(old)} -> {dtypes.name(new)}" for old, new in changes.items())
     part = Part(NAME, summary, frozenset(tensors | at_ports.tensors), caveats)
@@ -96,15 +99,31 @@ def _should_carry(model: Model, dtype: int, nodes: list[Node], context: Context)
     return context.allows(Interface.RETYPE) or not is_in_interface
 
 
+def _is_asked_for(context: Context) -> bool:
+    return NAME in (context.chosen or ())
+
+
 def _at_poles(nodes: list[Node], context: Context) -> list[Node]:
-    is_asked_for = NAME in (context.chosen or ())
-    return [] if is_asked_for else [node for node in nodes if node.kind in _WITH_POLES]
+    return [] if _is_asked_for(context) else [node for node in nodes if node.kind in _WITH_POLES]
 
 
-def _interface_warnings(before: Graph, after: Graph, title: str) -> Iterator[str]:
+def _kept_too_wide(name: str, dtype: int, title: str) -> Problem:
+    advice = "" if dtype == dtypes.FLOAT else f"If its values fit, say so with --value-range {name}:LOW,HIGH."
+    return Problem(f"input {name}", "", f"{title} holds it as {dtypes.name(dtype)}, which its type must say", advice)
+
+
+def _interface_warnings(before: Graph, after: Graph, title: str, narrowed: Mapping[str, int]) -> Iterator[str]:
     for side, olds, news in (("input", before.inputs, after.inputs), ("output", before.outputs, after.outputs)):
         for old, new in zip(olds, news, strict=True):
-            if old.fact.dtype != new.fact.dtype:
+            if old.fact.dtype == new.fact.dtype:
+                continue
+            if old.name in narrowed and old.fact.dtype in dtypes.INTEGERS:
+                yield (
+                    f"The input {old.name!r} is now {dtypes.name(new.fact.dtype)} instead of "
+                    f"{dtypes.name(old.fact.dtype)}, since {title} holds it so. Change the calling code to match, or "
+                    f"keep the type with --value-range {old.name}:LOW,HIGH."
+                )
+            else:
                 yield (
                     f"The {side} {old.name!r} is now {dtypes.name(new.fact.dtype)} instead of "
                     f"{dtypes.name(old.fact.dtype)}, which {title} lacks. Change the calling code to match."

@@ -23,7 +23,7 @@ from onnxfix._toolkit.passes import (
 )
 from onnxfix._toolkit.targets import catalogue
 
-from . import element_types
+from . import element_types, integers
 
 LOWER = "lower"
 OPSET = CONVERSION
@@ -37,16 +37,20 @@ _Rewrites = Sequence[tuple[Node, Patch]]
 def legalize_for_target(model: Model, context: Context) -> Outcome | None:
     """Spell what the target refuses or miscomputes with operators that it takes, using the rules."""
     goal = _goal(model, context)
-    carried = None
-    if _is_wanted(LOWER, context) or element_types.NAME in (context.chosen or ()):
-        carried = element_types.with_carrier_types(model, context)
+    minds_types = _is_wanted(LOWER, context) or element_types.NAME in (context.chosen or ())
+    minds_types &= element_types.NAME not in context.skipped
+    carried = element_types.with_carrier_types(model, context) if minds_types else None
     start = carried or Outcome(model)
     result = _in_best_opset(start.model, goal, context)
     if not result.uniform:
         result = _in_one_opset(result, start.model, goal)
-    if not (carried or result.rewrites or result.blockers) and result.model.opset == model.opset:
+    corrected = None
+    if minds_types and not start.blockers:
+        result.blockers += integers.broken_conditions(start.model, result.rewrites, context)
+        corrected = integers.with_exact_divisions(result.model, context, element_types.NAME)
+    if not (carried or corrected or result.rewrites or result.blockers) and result.model.opset == model.opset:
         return None
-    return start.then(_described(result, model.opset))
+    return start.then(_described(result, model.opset)).then(corrected)
 
 
 def _is_wanted(name: str, context: Context) -> bool:

@@ -78,6 +78,19 @@ TEST_THEIR_SIZES = ELEMENTWISE | COPY | operators("Gemm GridSample MatMul Range 
 SATURATE = operators("Clip MaxPool")
 SCATTERS = operators("Scatter ScatterElements ScatterND MaxUnpool")
 SIZED_BY_VALUES = operators("Compress NonMaxSuppression NonZero Unique")
+# Products of quantized tensors, with the positions of each weight and of its zero point.
+QUANTIZED_WEIGHTS = {
+    "ConvInteger": [(1, 3)],
+    "MatMulInteger": [(1, 3)],
+    "QLinearConv": [(3, 5)],
+    "QLinearMatMul": [(3, 5)],
+    "com.microsoft.DynamicQuantizeLSTM": [(1, 9), (2, 11)],
+    "com.microsoft.DynamicQuantizeMatMul": [(1, 3)],
+    "com.microsoft.MatMulIntegerToFloat": [(1, 5)],
+    "com.microsoft.QAttention": [(1, 7)],
+    "com.microsoft.QGemm": [(3, 5)],
+    "com.microsoft.QLinearConv": [(3, 5)],
+}
 
 
 def is_step(node: Node) -> bool:

@@ -35,6 +35,8 @@ class Restriction:
     rewrite: bool = True
     # True for a fault that only rare values meet, and that no rewrite avoids. It is then no objection.
     warns: bool = False
+    # For a fault that only integers beyond this magnitude meet. Their ranges then decide whether it is an objection.
+    exact_below: int = 0
 
     def is_on(self, kind: str) -> bool:
         """A "*" stands for the operators of the standard domain."""
@@ -93,7 +95,7 @@ class Target:
     absent_output_types: frozenset[int] = frozenset()
     boundary_types: frozenset[int] = frozenset()
     narrowed_types: frozenset[int] = frozenset()
-    # What the warning about int64 calls the target, where only some of its releases narrow.
+    # What a blocker about int64 calls the target, where only some of its releases narrow.
     narrowed_by: str = ""
     # The type that it computes float32 tensors in, if that is another.
     computes_in: ElementType | None = None
@@ -135,5 +137,6 @@ class Target:
     def restrictions_for(self, kind: str) -> list[Restriction]:
         """The restrictions that object to an operator, which is named with its domain."""
         if kind not in self._by_operator:
-            self._by_operator[kind] = [rule for rule in self.restrictions if rule.is_on(kind) and not rule.warns]
+            binding = (rule for rule in self.restrictions if not rule.warns and not rule.exact_below)
+            self._by_operator[kind] = [rule for rule in binding if rule.is_on(kind)]
         return self._by_operator[kind]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from onnxfix._toolkit.graph import Model, dtypes, facts_of
+from onnxfix._toolkit.graph import Model
 from onnxfix._toolkit.passes import Context, Outcome
 from onnxfix._toolkit.targets import cautions
 
@@ -16,7 +14,7 @@ from .wiring import copy_shared_constants, read_every_input
 
 def finish(model: Model, context: Context) -> Outcome | None:
     """Set the IR version, list weights as inputs for TensorRT 5 and 6, and embed external data where it is not read."""
-    outcome = Outcome(model, warnings=(*_narrowing_warnings(model, context), *cautions(context.target, model)))
+    outcome = Outcome(model, warnings=tuple(cautions(context.target, model)))
     for job in (
         compute_outputs,
         copy_shared_constants,
@@ -31,12 +29,3 @@ def finish(model: Model, context: Context) -> Outcome | None:
     ):
         outcome = outcome.then(job(outcome.model, context))
     return outcome
-
-
-def _narrowing_warnings(model: Model, context: Context) -> Iterator[str]:
-    target = context.target
-    ports = (*model.graph.inputs, *model.graph.outputs)
-    if dtypes.INT64 in target.narrowed_types and any(port.fact.dtype == dtypes.INT64 for port in ports):
-        yield f"{target.narrowed_by or target.title} binds and computes int64 inputs and outputs as int32."
-    if dtypes.DOUBLE in target.narrowed_types and any(fact.dtype == dtypes.DOUBLE for fact in facts_of(model).values()):
-        yield f"{target.title} binds and computes float64 tensors with 32 bits."

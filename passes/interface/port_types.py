@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxfix._toolkit.graph import Graph, Model, Namer, Node, Port, dtypes, rename_node
 from onnxfix._toolkit.passes import Context, Interface
+from onnxfix._toolkit.precision import WHOLE
 from onnxfix._toolkit.rules import Condition
 
 # For each type that a target may lack, the one that usually stands in for it.
@@ -37,7 +38,8 @@ class Retyped:
     conditions: dict[str, frozenset[Condition]] = field(default_factory=dict)
 
 
-def with_port_types(model: Model, context: Context) -> Retyped:
+def with_port_types(model: Model, context: Context, narrowed: Mapping[str, int]) -> Retyped:
+    """`narrowed` has the inputs that the target binds, but holds in the narrower type."""
     graph = model.graph
     target = context.target
     if not context.allows(Interface.RETYPE):
@@ -46,6 +48,7 @@ def with_port_types(model: Model, context: Context) -> Retyped:
     own_inputs = (port for port in graph.inputs if port.name not in graph.output_names)
     own_outputs = (port for port in graph.outputs if port.name in computed)
     inputs = _substitutes(own_inputs, target.absent_input_types, target.absent_types)
+    inputs = {name: to for name, to in narrowed.items() if name not in graph.output_names} | inputs
     outputs = _substitutes(own_outputs, target.absent_output_types, target.absent_types)
     if not inputs and not outputs:
         return Retyped(graph)
@@ -54,6 +57,7 @@ def with_port_types(model: Model, context: Context) -> Retyped:
     cast_inputs = [name for name in inputs if not _serves_as_indices(name, inputs[name], graph)]
     inner = {name: namer.fresh(f"{name}/~uncast") for name in (*cast_inputs, *outputs)}
     first = [Node("Cast", (name,), (inner[name],), {"to": old_types[name]}, model.opset) for name in cast_inputs]
+    first = [node.with_marks([WHOLE]) if _is_held_as_floats(node, inputs) else node for node in first]
     last = [Node("Cast", (inner[name],), (name,), {"to": to}, model.opset) for name, to in outputs.items()]
     nodes = (*first, *(rename_node(node, inner) for node in graph.nodes), *last)
     new_types = inputs | outputs
@@ -69,7 +73,13 @@ def with_port_types(model: Model, context: Context) -> Retyped:
             retyped.tensors.update(node.outputs)
         if any(old_types[name] == dtypes.INT64 for name in touched):
             retyped.conditions[node.result] = frozenset({Condition.INTEGERS_BELOW_2_31})
+        if any(narrowed.get(name) == dtypes.FLOAT and old_types[name] in dtypes.INTEGERS for name in touched):
+            retyped.conditions[node.result] = frozenset({Condition.INTEGERS_BELOW_2_24})
     return retyped
+
+
+def _is_held_as_floats(cast: Node, inputs: Mapping[str, int]) -> bool:
+    return inputs[cast.inputs[0]] == dtypes.FLOAT and cast.attrs["to"] in dtypes.INTEGERS
 
 
 def _substitutes(ports: Iterable[Port], refused: Collection[int], absent: Collection[int]) -> dict[str, int]:

@@ -156,10 +156,25 @@ def test_the_int8_export_is_right_without_vnni(on_avx2):
     assert_close(outputs(on_avx2, result.model, *inputs), want)
 
 
-@pytest.mark.parametrize(("kind", "warns"), [("int32", True), ("float", False)])
-def test_only_a_division_of_integers_gets_the_warning(kind, warns):
-    result = apply_passes(parse(f"g ({kind}[2] x, {kind}[2] z) => ({kind}[2] y) {{ y = Div(x, z) }}"), "openvino")
-    assert any("2^24" in warning for warning in result.report["warnings"]) == warns
+@pytest.mark.parametrize("step", ["Div(x, z)", "Mod(x, z)", "Mod<fmod=1>(x, z)"])
+def test_a_division_is_exact_for_all_of_int32(step, openvino):
+    model = parse(f"g (int64[n] x, int64[n] z) => (int64[n] y) {{ y = {step} }}")
+    rng = np.random.default_rng(0)
+    edges = np.array([1, 2, 3, 41, 1000, 2**24 + 1, 2**30 + 1, 2**31 - 2, 2**31 - 1])
+    pairs = np.reshape(np.meshgrid([*edges, *-edges], [*edges, *-edges]), (2, -1))
+    x = np.append(pairs[0], rng.integers(1 - 2**31, 2**31, 9000))
+    z = np.append(pairs[1], rng.choice([-1, 1], 9000) * (2 ** rng.uniform(0, 31, 9000)).astype(np.int64))
+    (want,) = run(model, x, z)
+    assert not np.array_equal(outputs(openvino, model, x, z)[0], want)
+    np.testing.assert_array_equal(outputs(openvino, repaired(model), x, z)[0], want)
+
+
+@pytest.mark.parametrize("step", ["Relu(x)", "Max(x, x, fill)", "Clip(x, fill)", "HardSigmoid(x)", "Celu(x)"])
+def test_a_missing_value_is_still_found_behind_an_activation(step, openvino):
+    body = f"r = {step}  s = Neg(r)  gap = IsNaN(s)  y = Where(gap, fill, s)"
+    model = parse(f"g (float[4] x) => (float[4] y) {{ {body} }}", fill=0.25)
+    x = np.array([1, np.nan, -1, 2], np.float32)
+    assert_close(outputs(openvino, repaired(model), x), run(model, x))
 
 
 def test_float64_is_narrowed_beside_a_pole_only_on_request(openvino):

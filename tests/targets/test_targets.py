@@ -107,8 +107,8 @@ def test_uint8_arithmetic_still_wraps_in_a_wider_type():
 
 def test_narrowing_is_announced():
     model = parse("g (double[2] x) => (double[2] y) { y = Mul(x, k) }", 11, 6, k=np.array(1 / 3))
-    assert any("float64 is computed in float32" in w for w in apply_passes(model, "tensorrt:7.0").report["warnings"])
-    assert any("float64 tensors with 32 bits" in w for w in apply_passes(model, "tensorrt:8.2").report["warnings"])
+    for target in ("tensorrt:7.0", "tensorrt:8.2"):
+        assert "The input 'x' is now float32 instead of float64" in apply_passes(model, target).report["warnings"][0]
 
 
 def test_token_ids_become_int32_for_tensorrt_6():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from onnxfix._graph import dtypes
+from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Node
 from onnxfix._graph.patterns import Pattern
@@ -15,7 +15,11 @@ from onnxfix._targets.subject import Subject
 
 # The mark on a NonMaxSuppression whose threshold was raised. Nothing else tells that from one that was meant so.
 RAISED = "raised_threshold"
-_GUARDED = Pattern.parse("_(Where(Equal(x, x), x, constant(_)), ...)")
+# The mark on a node whose result is not used for the values that it gets wrong.
+GUARDED = "guarded"
+# The mark on the Cast behind an input that held integers, and now holds them as floats.
+WHOLE = "whole_numbers"
+_BEHIND_A_GUARD = Pattern.parse("_(Where(Equal(x, x), x, constant(_)), ...)")
 _CLIPPED = Pattern.parse("_(clip := Clip(...), ...)")
 _OF_A_QUOTIENT = Pattern.parse("_(Div(_, divisor), ...)")
 # Its exponential fits float32.
@@ -30,6 +34,7 @@ _PASSING_BYTES = frozenset(
 )
 # A runtime does not merge these into the node before them.
 _KERNELS_OF_THEIR_OWN = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "Transpose"})
+_KEEPING_NAN = op_classes.ELEMENTWISE | op_classes.COPY | op_classes.REDUCTIONS
 _SCALING = frozenset({"Add", "Div", "Mul", "Sub"})
 
 
@@ -65,8 +70,20 @@ def _factors(node: Subject) -> list[Fact]:
 @predicate(is_fused=True)
 def bytes_times_full_int8(node: Subject) -> bool:
     """A product of quantized tensors whose int8 factor may need all 8 bits."""
-    signed = [fact for fact in _factors(node) if fact.dtype == dtypes.INT8]
-    return any(not fact.tensor or (np.abs(fact.tensor.array.astype(np.int16)) > _SEVEN_BITS).any() for fact in signed)
+    return any(map(_is_full_int8, _factors(node)))
+
+
+def _is_full_int8(fact: Fact) -> bool:
+    if fact.dtype != dtypes.INT8:
+        return False
+    return not fact.tensor or bool((np.abs(fact.tensor.array.astype(np.int16)) > _SEVEN_BITS).any())
+
+
+@predicate()
+def uint8_times_full_int8(node: Subject) -> bool:
+    """A quantized operator whose data is uint8, or becomes so, and whose int8 weights may need all 8 bits."""
+    weights = (node.input(index) for index, _ in op_classes.QUANTIZED_WEIGHTS.get(node.node.kind, ()))
+    return node.input(0).dtype != dtypes.INT8 and any(map(_is_full_int8, weights))
 
 
 @predicate(is_fused=True)
@@ -78,7 +95,40 @@ def bytes_times_uint8(node: Subject) -> bool:
 @predicate()
 def nan_may_arrive(node: Subject) -> bool:
     """The first input is anything but Where(Equal(x, x), x, constant)."""
-    return not any(node.matches(_GUARDED))
+    return not any(node.matches(_BEHIND_A_GUARD))
+
+
+@predicate()
+def nan_is_looked_for(node: Subject) -> bool:
+    """A later node tests the result for NaN, behind element-wise steps, reductions and copies. No guard is there."""
+    if GUARDED in node.node.marks or node.output().dtype not in dtypes.FLOATS:
+        return False
+    pending = [node.node.result]
+    seen = set(pending)
+    while pending:
+        for reader in node.index.readers(pending.pop()):
+            if reader.kind == "IsNaN" or _tests_itself(reader, node):
+                return True
+            is_float = node.facts[reader.result].dtype in dtypes.FLOATS
+            if reader.kind in _KEEPING_NAN and is_float and reader.result not in seen:
+                seen.add(reader.result)
+                pending.append(reader.result)
+    return False
+
+
+def _tests_itself(test: Node, node: Subject) -> bool:
+    """Equal(x, x), other than in a guard that hands the NaN on."""
+    if test.kind != "Equal" or test.inputs[0] != test.inputs[1]:
+        return False
+    return not any(each.kind == "Where" and each.inputs[2] in test.inputs for each in node.index.readers(test.result))
+
+
+@predicate()
+def small_result_would_show(node: Subject) -> bool:
+    """No guard is there, and something else reads the result than a sum, in which a small error is lost."""
+    result = node.node.result
+    is_shown = node.index.is_output(result) or any(x.kind not in ("Add", "Sub") for x in node.index.readers(result))
+    return is_shown and GUARDED not in node.node.marks
 
 
 @predicate()

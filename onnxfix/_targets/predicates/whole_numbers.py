@@ -7,6 +7,7 @@ import numpy as np
 from onnxfix._graph import dtypes
 from onnxfix._graph.op_classes import REARRANGE, ROUNDING
 from onnxfix._targets.predicates.registry import predicate
+from onnxfix._targets.predicates.values import WHOLE
 from onnxfix._targets.subject import Subject
 
 _ROUNDING = ROUNDING | {"Sign"}
@@ -34,4 +35,5 @@ def _is_whole(node: Subject, name: str, depth: int = 0) -> bool:
 @predicate()
 def cast_of_fractions(node: Subject) -> bool:
     """To an integer type, from floats that are not known to be whole."""
-    return node.output().dtype in dtypes.INTEGERS and not _is_whole(node, node.node.inputs[0])
+    is_to_integers = node.output().dtype in dtypes.INTEGERS
+    return is_to_integers and WHOLE not in node.node.marks and not _is_whole(node, node.node.inputs[0])

@@ -27,8 +27,6 @@ from onnxfix._toolkit.rules import Builder, Condition, Label, Outputs, Stage, Va
 
 from ...idioms import clip_bounds
 
-NARROWING = "float64 is computed in float32 where the target lacks it: about 7 digits remain, and numbers end at 3e38."
-
 # Their results can leave the range of an integer type.
 WRAPPING_OPS = operators(
     """Abs Add Cast CastLike CumProd CumSum Einsum Gemm MatMul Mul Neg Pow PRelu ReduceL1 ReduceProd ReduceSum
@@ -125,17 +123,16 @@ def _register(rank: int, widening_cases: Sequence[Case] = (), narrowing_cases: S
         conditions=[Condition.INTEGERS_BELOW_2_24, Condition.INTEGERS_BELOW_2_31],
     )
     def narrow_around(g: Builder) -> Outputs:
-        """Compute in a narrower type where the target has no other, with a warning about what is lost."""
+        """Compute in a narrower type where the target has no other, unless the integers outgrow it."""
         old = _refused(g)
         results = _computed_in(g, _LOSSY.get(old, ()), rank)
         new = _LOSSY[old][rank]
         if old == DOUBLE:
             g.narrows_to(new)
-            g.warn(NARROWING)
+            g.warn(f"float64 is computed in float32 at {g.node.op} {g.node.label!r}. Check it with --input-data.")
             return results
         bound = Condition.INTEGERS_BELOW_2_31 if new == INT32 else Condition.INTEGERS_BELOW_2_24
         g.exact_for(bound)
-        g.warn(f"{dtypes.name(old)} {g.node.op} is computed in {dtypes.name(new)}, exact only for {bound.value}.")
         return results
 
 

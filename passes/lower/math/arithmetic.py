@@ -121,7 +121,6 @@ def power_in_one_type(g: Builder, x: Value, y: Value) -> Value:
         return g.Pow(x.cast(common), y.cast(common)).cast(x.dtype)
     if x.dtype == dtypes.INT64:
         g.exact_for(Condition.INTEGERS_BELOW_2_53)
-        g.warn("int64 Pow is computed in float64, which is exact only below 2^53.")
     return g.Pow(x.cast(dtypes.DOUBLE), y.cast(dtypes.DOUBLE)).cast(x.dtype)
 
 
