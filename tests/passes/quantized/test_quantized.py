@@ -286,9 +286,24 @@ def test_the_reference_adds_the_largest_products_exactly(zero_points):
     assert got.tolist() == [[64 * 255 * 127, 64 * 255 * -128]] * 2
 
 
-def test_full_int8_weights_get_a_warning_for_onnxruntime():
-    def warnings(**options):
-        return " ".join(apply_passes(static(**options), "onnxruntime", no_verify=True).report["warnings"])
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda: static(per_channel=True), IMAGE),
+        (lambda: static(activation_type=QuantType.QUInt8, **OPERATORS), IMAGE),
+        (lambda: dynamic(recurrent), TOKENS),
+    ],
+    ids=["qdq", "operators", "dynamic-lstm"],
+)
+def test_onnxruntime_gets_weights_whose_products_cannot_saturate(make, x):
+    def largest_int8(model):
+        weights = map(numpy_helper.to_array, model.graph.initializer)
+        return max((np.abs(w.astype(int)).max() for w in weights if w.dtype == np.int8 and w.ndim > 1), default=0)
 
-    assert "without VNNI" in warnings()
-    assert "without VNNI" not in warnings(reduce_range=True)
+    model = make()
+    result = apply_passes(model, "onnxruntime")
+    assert largest_int8(result.model) == 0 < 64 < largest_int8(model)
+    assert set(ops(result.model)) <= set(ops(model))
+    (want,) = Evaluator(read_model(model)).run({"x": x})
+    np.testing.assert_allclose(run(result.model, x)[0], want, atol=1e-5)
+    assert largest_int8(apply_passes(model, "onnxruntime:vnni").model) > 64
