@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxfix._toolkit.graph import Dim, Size, dtypes, elements, symbolic, zero_hazards
-from onnxfix._toolkit.rules import Builder, Condition, Value, applies, require
+from onnxfix._toolkit.graph import SIZED_BY_VALUES, Dim, Size, dtypes, elements, symbolic, zero_hazards
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Value, applies, require
 
 END = (1 << 63) - 1
 # Some runtimes take time in proportion to the square of a Concat's number of inputs.
@@ -75,7 +75,7 @@ def reshape(g: Builder, x: Value, *sizes: Length) -> Value:
         # No runtime can work out a -1 once another size is 0.
         rest = _size_left(g, x, others)
         if rest is None:
-            g.exact_for(Condition.NOT_EMPTY)
+            needs_elements(g, x)
             return g.Reshape(x, plain)
         spelled_out[sizes.index(-1)] = rest
         plain = vector(g, *(rest if size == -1 else size for size in sizes))
@@ -83,6 +83,16 @@ def reshape(g: Builder, x: Value, *sizes: Length) -> Value:
     if x.fact.shape is not None and not zero_hazards(x.shape, _sizes_in(shape)):
         return g.Reshape(x, plain)
     return g.Reshape(x, shape, allowzero=1)
+
+
+def needs_elements(g: Builder, x: Value) -> None:
+    """For a form that fails on an empty tensor. It declines where a selection, such as of boxes, can leave one."""
+    for size in x.fact.shape or ():
+        for atom in Size.of(size).atoms if symbolic.is_symbolic(size) else ():
+            origin = g.producer(g.value(symbolic.origin(atom)))
+            if origin and origin.node.kind in SIZED_BY_VALUES:
+                raise Declined(f"its other form would fail where {origin.node.op} {origin.node.label!r} finds nothing")
+    g.exact_for(Condition.NOT_EMPTY)
 
 
 def _sizes_in(shape: Value) -> list[Dim]:

@@ -92,6 +92,11 @@ def upper_bound(dim: Dim, bounds: Mapping[Dim, tuple[int, int]]) -> int | None:
     return None if math.isinf(most) else int(most)
 
 
+def origin(atom: Atom) -> str:
+    """The tensor in whose shape an unknown size first stood, or "" for any other atom."""
+    return str(atom.key[0]) if isinstance(atom, Unknown) and isinstance(atom.key, tuple) else ""
+
+
 def twin(name: str, position: int) -> Size:
     return Size.between(_Twin(name, position))
 

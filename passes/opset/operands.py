@@ -133,7 +133,6 @@ def dropout_for_inference(g: Builder, training_mode: int | None) -> Outputs:
     "Reshape-14",
     Case(F32(2, 6), [3, -1], allowzero=1),
     Case(F32(0, 3), [3, 0], allowzero=1),
-    conditions=[Condition.NOT_EMPTY],
 )
 def reshape_without_allowzero(g: Builder, x: Value, shape: Value, allowzero: int) -> Outputs | Value:
     """Without allowzero, a 0 in the shape copies the input's size."""
@@ -147,11 +146,7 @@ def reshape_without_allowzero(g: Builder, x: Value, shape: Value, allowzero: int
         return g.older(allowzero=None)
     if sizes is not None and sum(not isinstance(size, int) for size in sizes) == 1:
         return g.older(allowzero=None, shape=g.const([size if isinstance(size, int) else -1 for size in sizes]))
-    # The exact forms can copy the tensor. That is too dear for the many Reshape nodes that exporters mark so.
-    require(not g.is_nested, "Reshape-13 has no allowzero")
-    if x.fact.static_shape is None or 0 in x.sizes:
-        g.exact_for(Condition.NOT_EMPTY)
-        g.warn("Reshape lost allowzero, which the opset lacks. That matters only for tensors without elements.")
+    require(x.fact.static_shape is not None and 0 not in x.sizes, "Reshape-13 has no allowzero")
     return g.older(allowzero=None)
 
 

@@ -17,6 +17,8 @@ _SAMPLES_NEAR_A_PIXEL = 6
 _IMAGES = F32(2, 3, 8, 9)
 _BOXES = const([[0, 1, 5, 6], [2, 2, 2.5, 7], [-4, 3, 12, 9], [-30, -20, 41, 33], [5, 5, 5, 2]])
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+# Scores from its inverse to itself stay apart when they are made positive.
+_SPREAD = 2.0**60
 _NEXT_AFTER_ONE = 1 + float(np.finfo(np.float32).eps)
 
 
@@ -169,3 +171,21 @@ def raise_overlap_threshold(g: Builder, iou_threshold: Value | None) -> Outputs:
     applies((given.known < 1).all())
     raised = np.maximum(np.nextafter(given.known, np.float32(1)), np.float32(_SMALLEST_NORMAL))
     return g.kept(iou_threshold=g.const(raised, dtypes.FLOAT))
+
+
+@lower(
+    "NonMaxSuppression",
+    Case(F32(1, 6, 4, low=0), F32(1, 2, 6), [4], const([0.25]), static=(2,)),
+    stage=Stage.SPELLING,
+    ignores="*",
+    priority=85,
+    conditions=[Condition.MODERATE, Condition.NOT_TINY],
+)
+def positive_scores(g: Builder, scores: Value, score_threshold: Value | None) -> Outputs:
+    """Map the scores to positive numbers in the same order, for a runtime that drops a score of 0 or less."""
+    applies(score_threshold is None)
+    g.exact_for(Condition.MODERATE)
+    g.exact_for(Condition.NOT_TINY)
+    # Positive scores are scaled past 1, and the others become inverses below it. A Sigmoid would tie large ones.
+    below = (1 / _SPREAD) / (g.Clip(-scores, 0, _SPREAD) + 1 / _SPREAD)
+    return g.kept(scores=g.Relu(scores) * _SPREAD + below, score_threshold=g.const([0.0]))

@@ -187,12 +187,19 @@ def cubic_weights(g: Builder, distance: Value, a: float) -> Value:
     return g.Where(distance < 1, near, ((a * far - 5 * a) * far + 8 * a) * far - 4 * a)
 
 
-def _two_taps(g: Builder, axis: _Axis, centres: Value) -> tuple[Value, Value]:
+def _resizes(g: Builder, axes: list[_Axis]) -> Value:
+    """1 if some size changes, and 0 where onnxruntime only copies the input."""
+    if any(axis.scale.known is not None and abs(axis.scale.known.item() - 1) >= 1 for axis in axes):
+        return g.const([1.0])
+    return g.Min(functools.reduce(operator.add, (g.Abs(axis.new - axis.old) for axis in axes)), 1)
+
+
+def _two_taps(g: Builder, axis: _Axis, centres: Value, resizes: Value) -> tuple[Value, Value]:
     """The plain linear case of `_taps`. An infinity spreads as far as it does in onnxruntime."""
     centres = g.Unsqueeze(clamp(g, centres, 0, axis.old - 1), [1])
     wanted = g.Floor(centres) + np.arange(2)
-    pixels = g.Min(wanted, axis.old - 1)
-    # The last pixel is read twice, at half weight each.
+    pixels = g.Min(g.Floor(centres) + resizes * np.arange(2), axis.old - 1)
+    # The last pixel is read twice, at half weight each. So is every pixel where no size changes.
     at_end = g.ReduceSum(wanted - pixels, [1])
     return pixels, 1 - g.Abs(wanted - centres - at_end * 0.5)
 
@@ -323,7 +330,10 @@ def resize_by_gather(
     every = _axes(g, x, region, _given(scales), _given(sizes), named, keep_aspect_ratio_policy)
     changed = [axis for axis in every if not axis.stays]
     has_two_taps = mode == "linear" and not antialias
-    is_plain_image = [axis.index for axis in changed if axis.scale.known is not None] == [2, 3] and len(changed) == 2
+    image = [axis for axis in every if axis.index in (2, 3)]
+    is_plain_image = x.rank == 4 and len(image) == 2 and all(axis.index in (2, 3) for axis in changed) and not crops
+    if changed and is_plain_image and mode != "nearest" and not antialias:
+        changed = image  # A kernel mixes pixels along both axes, and an infinity spreads even at a weight of zero.
     if mode != "nearest" and not (has_two_taps and is_plain_image):
         # Which weights of zero meet an infinite pixel, and make NaN of it, is up to each kernel.
         g.exact_for(Condition.FINITE)
@@ -336,7 +346,7 @@ def resize_by_gather(
             y = g.Gather(y, nearest.cast(INT64), axis=axis.index)
             continue
         if has_two_taps:
-            pixels, weights = _two_taps(g, axis, centres)
+            pixels, weights = _two_taps(g, axis, centres, g.const([1.0]) if crops else _resizes(g, changed))
         else:
             pixels, weights = _taps(g, axis, centres, mode, cubic_coeff_a, antialias, exclude_outside)
         if trailing := x.rank - 1 - axis.index:

@@ -6,7 +6,7 @@ from onnxfix._toolkit.cases import F32, Case, GraphCase
 from onnxfix._toolkit.graph import Dim, dtypes, listed, symbolic, zero_hazards
 from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, applies, lower, require
 
-from ...idioms import Length, as_result, dims, product, reshape, take, vector
+from ...idioms import Length, as_result, dims, needs_elements, product, reshape, take, vector
 
 # No target that lacks allowzero takes tensors of a higher rank.
 _MAX_RANK = 8
@@ -120,10 +120,13 @@ def reshape_aligned(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
 @lower("Reshape", _SHIFTED_SIZES, name="reshape-without-allowzero", priority=20)
 def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value:
     """Failing that, use Tile to empty each axis of the input on which the result is empty."""
-    rank = len(_sizes_that_may_be_zero(g, x, allowzero))
+    wanted = _sizes_that_may_be_zero(g, x, allowzero)
+    rank = len(wanted)
     if x.rank < rank:
         x = g.Reshape(x, [0] * x.rank + [1] * (rank - x.rank))
-    return g.Reshape(g.Tile(x, vector(g, g.Min(shape, 1), *[1] * (x.rank - rank))), shape)
+    # A size that only the run gives may be -1.
+    repeats = g.Min(g.Abs(shape) if None in wanted else shape, 1)
+    return g.Reshape(g.Tile(x, vector(g, repeats, *[1] * (x.rank - rank))), shape)
 
 
 @lower(
@@ -134,10 +137,10 @@ def reshape_emptied(g: Builder, x: Value, shape: Value, allowzero: int) -> Value
     priority=10,
     conditions=[Condition.NOT_EMPTY],
 )
-def reshape_unless_empty(g: Builder, allowzero: int) -> Outputs:
+def reshape_unless_empty(g: Builder, x: Value, allowzero: int) -> Outputs:
     """Failing that too, leave allowzero out, which is exact for inputs that are not empty."""
     applies(allowzero)
-    g.exact_for(Condition.NOT_EMPTY)
+    needs_elements(g, x)
     return g.same(allowzero=None)
 
 
@@ -152,7 +155,7 @@ def reshape_to_constant_unless_empty(g: Builder, x: Value) -> Value:
     """As a last resort use both, which is exact for inputs that are not empty."""
     sizes = _constant_shape(g, x)
     if g.node.op != "Reshape" or -1 not in (listed(g.operands, "shape") or ()):
-        g.exact_for(Condition.NOT_EMPTY)
+        needs_elements(g, x)
     return g.Reshape(x, vector(g, *sizes))
 
 
