@@ -32,8 +32,8 @@ def restate_sizes(model: Model, context: Context) -> Outcome | None:
     rewriter.rewrite_each(restate)
     if not (rewritten := rewriter.finish(sorted({model.opset, *richer_opsets(model, target)}))):
         return None
-    warning = f"{target.title} can import the result only with shape_dict, as in the call below."
-    return Outcome(rewritten.model, f"restated {counted(len(rewritten.replaced), 'node')}", (warning,))
+    restated = counted(len(rewritten.replaced), "node")
+    return Outcome(rewritten.model, f"restated {restated} for an import with shape_dict, as in the call below")
 
 
 def _foldable_form(g: Builder) -> Value | None:
