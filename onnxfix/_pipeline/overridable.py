@@ -9,6 +9,8 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
+from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._graph.shape_tensors import value_sources
 from onnxfix._pipeline.interface import SampleMap
 from onnxfix._targets.objections import QUANTIZERS
 
@@ -40,6 +42,17 @@ def as_initializers(model: Model, names: Collection[str], original: Model) -> Mo
     in_order = {port.name: port for port in original.listed_weights if port.name in names or port.name in listed}
     graph = replace(model.graph, inputs=inputs, constants=constants)
     return replace(model, graph=graph, listed_weights=tuple((in_order | listed).values()))
+
+
+def deciding_outputs(model: Model) -> tuple[str, ...]:
+    """The listed initializers behind outputs that no other input has a part in. Such an output is not constant."""
+    listed = [port.name for port in model.listed_weights]
+    if not listed:
+        return ()
+    graph = model.graph
+    varying = graph.index.downstream(graph.input_names, stop_at=SHAPE_READERS)
+    behind = set(graph.index.walk_back(set(graph.output_names) - varying, value_sources))
+    return tuple(name for name in listed if name in behind)
 
 
 def built_into(result: Model, original: Model, samples: SampleMap) -> set[str]:
