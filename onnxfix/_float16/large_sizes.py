@@ -65,7 +65,7 @@ def _dynamic_axes(fact: Fact) -> float:
 
 
 def _elements(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """A tensor whose size inference cannot tell is taken to be as large as the inputs, and a product as their square."""
+    """A tensor of unknown size is taken to be as large as the inputs, and a product as their square."""
     ports = tuple(
         port if port.fact.container else replace(port, fact=Fact(port.fact.dtype, shapes[port.name]))
         for port in model.graph.inputs
