@@ -29,7 +29,7 @@ refuse(
 )
 refuse("DynamicQuantizeLinear", "pass --dequantize to compute it, and what reads it, in floats")
 refuse(
-    f"{MS}GroupQueryAttention {MS}PackedAttention {MS}PackedMultiHeadAttention",
+    f"{MS}PackedAttention {MS}PackedMultiHeadAttention",
     "it works on sequences of several lengths at once: use the model from before onnxruntime's optimizer",
 )
 refuse("Erf", "other operators can only approximate it")
