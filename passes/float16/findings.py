@@ -4,43 +4,23 @@ from __future__ import annotations
 
 import collections
 import math
-import re
 import shlex
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from onnxfix._toolkit.graph import Model, Namer, Node, dtypes, map_nodes
+from onnxfix._toolkit.graph import Model, dtypes
 from onnxfix._toolkit.numbers import FAILED, PASSED, Verdict, unchecked
 from onnxfix._toolkit.passes import Context, Evidence, Outcome, counted
 from onnxfix._toolkit.simulator import Measurement
-from onnxfix._toolkit.targets import Problem
+from onnxfix._toolkit.targets import Problem, Use
 
 from .hazards import HazardKind
 from .keeping import Kept
+from .layers import partly_pinned
 from .mitigating import Mitigator
 
 _SHOWN_HAZARDS = 5
-# trtexec splits a list of layers at commas and colons, and takes * for a wildcard.
-_UNSAFE_IN_FLAGS = r"[^\w./~-]"
-
-
-def with_layer_names(model: Model, results: Collection[str]) -> tuple[Model, dict[str, str]]:
-    """Give these nodes names that a flag can hold and that no other node has. Returns the names, by first output."""
-    uses = collections.Counter(node.name for node in model.graph.all_nodes())
-    namer = Namer(uses)
-    layers = {}
-
-    def named(node: Node) -> Node:
-        if node.result not in results:
-            return node
-        if not node.name or uses[node.name] > 1 or re.search(_UNSAFE_IN_FLAGS, node.name, re.ASCII):
-            stem = re.sub(_UNSAFE_IN_FLAGS, "_", node.name or f"{node.op}_{node.result}", flags=re.ASCII)
-            node = replace(node, name=namer.fresh(stem))
-        layers[node.result] = node.name
-        return node
-
-    return model.with_graph(map_nodes(model.graph, named)), layers
 
 
 @dataclass(frozen=True)
@@ -60,17 +40,18 @@ class Findings:
     def outcome(self, model: Model, blockers: tuple[Problem, ...] = ()) -> Outcome:
         verdict = self._verdict()
         flagged = tuple(self.layers.values()) if self.converted_count is None else ()
-        evidence = Evidence(verdict, {"float16": self._report()}, flagged)
-        warnings = [] if blockers or self.converted_count is not None else self._on_hazards_left()
+        evidence = Evidence(verdict, {"float16": self._report(model)}, flagged)
+        warnings = [] if blockers or self.converted_count is not None else self._on_hazards_left(model)
         return Outcome(model, self._summary(), tuple(warnings), blockers=blockers, evidence=evidence)
 
-    def _flags(self) -> list[str]:
+    def _flags(self, model: Model) -> list[str]:
         if not self.layers or self.converted_count is not None:
             return []
-        layers = ",".join(f"{name}:fp32" for name in self.layers.values())
-        return ["--fp16", "--precisionConstraints=obey", f"--layerPrecisions={layers}", f"--layerOutputTypes={layers}"]
+        lists = Use(kept=tuple(self.layers.values())).layers(model)
+        flags = {"--layerPrecisions": lists["layers"], "--layerOutputTypes": lists["float_layers"]}
+        return ["--fp16", "--precisionConstraints=obey", *(f"{flag}={names}" for flag, names in flags.items() if names)]
 
-    def _report(self) -> dict[str, Any]:
+    def _report(self, model: Model) -> dict[str, Any]:
         kept = [
             hazard.to_dict() | {"node": self.layers.get(hazard.node.result, hazard.node.label)}
             for hazard in self.kept.hazards
@@ -80,7 +61,7 @@ class Findings:
             "assumed": self.mitigator.assumptions,
             "hazards": [*(hazard.to_dict() for hazard in self.mitigator.cured), *kept],
             "kept_in_float32": list(self.layers.values()),
-            "flags": self._flags(),
+            "flags": self._flags(model),
             "error_before": _finite(self.mitigator.first_error),
             "error_after": _finite(self.measured.error),
             "unmeasured": self.measured.obstacle or None,
@@ -119,7 +100,7 @@ class Findings:
         reason = f"in float16, near ties may fall the other way, as in {measured.tie}" if measured.tie else ""
         return Verdict(PASSED, reason, measured.difference, measured.evaluators)
 
-    def _on_hazards_left(self) -> list[str]:
+    def _on_hazards_left(self, model: Model) -> list[str]:
         hazards = self.kept.hazards
         found = [
             f"{hazard.node.op} {self.layers.get(hazard.node.result, hazard.node.label)!r} needs float32: {hazard.why}."
@@ -130,16 +111,18 @@ class Findings:
         if hazards and self.context.target.computes_in == dtypes.FLOAT16:
             found.append(f"{self.context.target.title} keeps nothing in float32. The inputs tried came to no harm.")
         elif self.layers:
-            found.append(self._on_keeping())
+            found.append(self._on_keeping(model))
+            if self.context.target.usage.if_kept_in_float32:
+                found += partly_pinned(model, self.layers)
         return found
 
-    def _on_keeping(self) -> str:
+    def _on_keeping(self, model: Model) -> str:
         need = f"In float16 the model is safe only with {counted(len(self.layers), 'layer')} in float32."
         if self.context.target.usage.if_kept_in_float32:
             return f"{need} The command below has the flags for that."
         return (
             f"{need} --to-fp16 writes that into the file, for a runtime that follows its types. Otherwise set their "
-            f"precision in the runtime. The flags of trtexec 8.4 to 10 are: {shlex.join(self._flags())}"
+            f"precision in the runtime. The flags of trtexec 8.4 to 10 are: {shlex.join(self._flags(model))}"
         )
 
 

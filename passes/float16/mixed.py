@@ -18,6 +18,7 @@ from .findings import Findings
 from .hazards import Hazard, HazardKind
 from .indices import index_computations, index_hazard
 from .keeping import Float32Search, Kept
+from .layers import with_float32_pinned
 from .mitigating import Mitigator
 from .norms import find_norms, norm_hazard, tensors_of
 
@@ -42,7 +43,7 @@ def convert_where_safe(mitigator: Mitigator, context: Context, simulator: Simula
         conversion = _meeting_tolerance(search, model)
     layers = {result: node.label for result, node in search.kept.nodes.items()}
     findings = Findings(mitigator, context, search.kept, search.measured, layers, conversion.converted_count)
-    outcome = findings.outcome(conversion.model)
+    outcome = with_float32_pinned(findings.outcome(conversion.model), context)
     return replace(outcome, caveats=Caveats(narrowed_to=frozenset({dtypes.FLOAT16}), retyped=True, rtol=WHOLE_RTOL))
 
 

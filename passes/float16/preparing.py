@@ -16,10 +16,11 @@ from onnxfix._toolkit.targets import Problem
 from . import NEAR_TIES
 from .epsilons import rewrite_epsilons
 from .exponentials import rewrite_exponentials
-from .findings import Findings, with_layer_names
+from .findings import Findings
 from .hazards import Hazard, HazardKind
 from .indices import rewrite_steps
 from .keeping import Float32Search, Kept
+from .layers import as_single_layers, with_layer_names
 from .masks import rewrite_masks
 from .mitigating import Mitigator
 from .mixed import convert_where_safe
@@ -91,7 +92,7 @@ def _with_kept_layers(mitigator: Mitigator, context: Context, simulator: Simulat
     if _is_spoilt(search.measured):
         search.keep_by_error(math.inf)
     search.keep_until_met()
-    model, layers = with_layer_names(mitigator.analysis.model, search.kept.nodes)
+    model, layers = with_layer_names(*as_single_layers(mitigator.analysis.model, search.kept.nodes, context))
     blockers = _blockers(search.kept.hazards, search.measured, context) if search.measured.faults else ()
     return Findings(mitigator, context, search.kept, search.measured, layers).outcome(model, blockers)
 
