@@ -13,11 +13,19 @@ from onnxfix._check.diff import Diff
 from onnxfix._check.examination import CAPTURE_BYTES, Change, Examination, Inputs
 from onnxfix._check.probes.quantized import ONE_STEP, spells_quantized
 from onnxfix._check.whole import ModelPair
-from onnxfix._evaluate.compare import Comparison
+from onnxfix._evaluate.compare import UNINFORMATIVE, Comparison
 from onnxfix._evaluate.crashes import CrashLog, guarded
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
+from onnxfix._evaluate.evaluator import (
+    CannotRun,
+    Evaluator,
+    Feed,
+    RunFailed,
+    computed_types,
+    has_plugins,
+    quantizes_activations,
+)
 from onnxfix._evaluate.tolerance import Tolerance
-from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
+from onnxfix._evaluate.verdict import FAILED, PASSED, UNCHECKED, Verdict, unchecked
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.inference import facts_of
@@ -107,12 +115,32 @@ class Checker:
             overall = tolerance.after(computed_types(self.original))
             pair = ModelPair(self.original, result, renamed, overall, self._seconds, parts_agree)
             verdict = pair.check(baseline.samples, dropped)
-            if verdict.state is not PASSED and self._requantized:
-                return self._against_requantized(self._requantized, pair, dropped)
-            return verdict
+            # Near ties at each quantized operator are what the pass itself has stated.
+            if (verdict.state is not PASSED or verdict.reason) and self._requantized:
+                verdict = self._against_requantized(self._requantized, pair, dropped)
+            if verdict.reason == UNINFORMATIVE and parts_agree():
+                return replace(verdict, state=PASSED, reason="part by part, since the outputs were empty or all NaN")
+            if verdict.state is UNCHECKED and not has_plugins(result):
+                return replace(verdict, state=FAILED)
+            return self._with_hints_taken(verdict, pair) if verdict.state is PASSED else verdict
 
         verdict = guarded(check, "the result")
         return replace(verdict, evaluators=verdict.evaluators | {baseline.evaluator})
+
+    def _with_hints_taken(self, verdict: Verdict, pair: ModelPair) -> Verdict:
+        """A result that no longer rounds activations to int8 is more exact than the original. This says by how much."""
+        sides = (pair.first, pair.second)
+        before, after = (sum(map(quantizes_activations, side.graph.all_nodes())) for side in sides)
+        if after >= before:
+            return verdict
+        feed = self.baseline.samples[0].feed
+        first, second = (Evaluator(side, self._seconds, takes_hints=True) for side in sides)
+        want = pair.translated(first.outputs(feed))
+        largest = Comparison.by_name(want, second.outputs(pair.translated(feed)), pair.tolerance).largest
+        if not largest.exceeded:
+            return verdict
+        moved = largest.detail or f"an error of {largest.error:.2g}"
+        return replace(verdict, reason=f"but for the original's rounding of activations to int8 ({moved})")
 
     def _against_requantized(self, change: Change, pair: ModelPair, dropped: Mapping[str, Any]) -> Verdict:
         """One step in an early layer spreads through the rest, so the model after that change is the measure."""
@@ -144,20 +172,20 @@ class Checker:
         """Find the samples. The same runs capture the `extra` tensors, which saves a run of a large model."""
         outputs = self.original.graph.output_names
         stand_in = without_plugins(self.original)
-        has_plugins = stand_in is not self.original
+        is_stand_in = stand_in is not self.original
         try:
             evaluator = Evaluator(with_outputs(stand_in, [*outputs, *extra]), self._seconds)
             found = self._sampler.find(evaluator.run, len(outputs))
         except (CannotRun, RunFailed, InputError, VerificationError) as error:
-            if not has_plugins and isinstance(error, RunFailed):
+            if not is_stand_in and isinstance(error, RunFailed):
                 raise _invalid(error) from None
-            if not has_plugins and not isinstance(error, CannotRun):
+            if not is_stand_in and not isinstance(error, CannotRun):
                 raise
             unrun = self._sampler.find(lambda feed: [], 0)
             return _Baseline(unrun, obstacle=self._obstacle() or str(error)), [dict(sample.feed) for sample in unrun]
         known = [dict(zip([*outputs, *extra], sample.results, strict=True)) | dict(sample.feed) for sample in found]
         samples = [Sample(sample.feed, sample.results[: len(outputs)]) for sample in found]
-        return _Baseline(samples, evaluator.name, self._obstacle() if has_plugins else ""), known
+        return _Baseline(samples, evaluator.name, self._obstacle() if is_stand_in else ""), known
 
     def _obstacle(self) -> str:
         """Why the original does not load, if it does not."""

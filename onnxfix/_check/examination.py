@@ -13,15 +13,16 @@ from onnxfix._check.diff import Diff
 from onnxfix._check.probes import edge_values
 from onnxfix._check.probes.comparison import Agreement, NewSideInvalid, ProbeOutcome, RegionComparison
 from onnxfix._check.probes.edge_values import Recipe
+from onnxfix._check.probes.filling import filled
 from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._check.probes.quantized import ONE_STEP
 from onnxfix._check.probes.reachable_sizes import ReachableSizes, shares_sizes
 from onnxfix._check.probes.search import EdgeCaseSearch
 from onnxfix._check.trial import Trial
 from onnxfix._evaluate.crashes import CrashLog
-from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
+from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed, quantizes_activations
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
-from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
+from onnxfix._evaluate.verdict import FAILED, PASSED, UNCHECKED, Verdict, unchecked
 from onnxfix._graph.caveats import Condition
 from onnxfix._graph.ir import Scope
 from onnxfix._inputs.capture import Capture, noise
@@ -33,6 +34,7 @@ CAPTURE_BYTES = 1 << 28
 EVERY_NODE = ""
 # Unit noise hides a dropped epsilon and a missing upper bound. Large inputs get the other scales on a small copy.
 _FURTHER_SCALES = (1e-3, 30.0)
+_FURTHER_MEANS = (0.5, 10.0, -10.0, 300.0)
 _SMALL_BYTES = 1 << 16
 # A quantized model has a form for each scale. After so many, the rest are probed only at their own constants.
 _FORMS_OF_A_FAMILY = 4
@@ -149,20 +151,37 @@ class Examination:
             comparison = RegionComparison(
                 trial, feeds[0], self.change.tolerance, conditions, self._crashes, self._seconds
             )
+            feeds = [*filled(comparison, feeds), *feeds]
             verdict = _on_ordinary_inputs(comparison, feeds)
         except NewSideInvalid as error:
             return Verdict(FAILED, str(error)), None
         except (CannotRun, RunFailed) as error:
-            return unchecked(str(error)), None
-        if verdict.state is FAILED or trial not in self._searches:
+            return _without_evidence(trial, str(error)), None
+        search = self._searches.get(trial)
+        if verdict.state is UNCHECKED and self._searches:
+            search = EdgeCaseSearch.first_difference  # Other values or sizes may give results.
+        if verdict.state is FAILED or search is None:
             return verdict, None
         reach = ReachableSizes(comparison, inputs.samples, inputs.feed_in, self._crashes)
-        finding = self._searches[trial](
-            EdgeCaseSearch(comparison, feeds, reach.confirms, shares_sizes(trial.diff.before))
-        )
-        if finding is None:
+        if finding := search(EdgeCaseSearch(comparison, feeds, reach.confirms, shares_sizes(trial.diff.before))):
+            return verdict, Verdict(FAILED, finding.reason, finding.difference, comparison.evaluators, finding.way_out)
+        if verdict.state is PASSED:
             return verdict, None
-        return verdict, Verdict(FAILED, finding.reason, finding.difference, comparison.evaluators, finding.way_out)
+        if comparison.unproven or not comparison.has_agreed:
+            return _without_evidence(trial, verdict.reason, comparison.has_agreed), None
+        return Verdict(PASSED, "on edge values and other sizes", evaluators=comparison.evaluators), None
+
+
+def _without_evidence(trial: Trial, reason: str, has_agreed: bool = False) -> Verdict:
+    """Unchecked, unless no input could have shown more."""
+    if has_agreed and all(0 in (trial.facts[name].shape or ()) for name in trial.inputs):
+        return Verdict(PASSED, "on the only values that it can have")
+    index = trial.diff.before.graph.index
+    if trial.region.scope and any(
+        node.result in trial.facts.errors for node in index.upstream(trial.old.output_names) if not node.bodies
+    ):
+        return Verdict(PASSED, "in a branch that the original cannot run")
+    return unchecked(reason)
 
 
 def _batches(trials: Sequence[Trial]) -> list[list[Trial]]:
@@ -186,7 +205,8 @@ def _complete(trial: Trial, captured: Sequence[Feed]) -> list[Feed]:
     return [] if any(value is None for value in feed.values()) else [feed]
 
 
-def _ordinary_probes(trial: Trial, feeds: Sequence[Feed]) -> Iterator[Probe]:
+def _ordinary_probes(comparison: RegionComparison, feeds: Sequence[Feed]) -> Iterator[Probe]:
+    trial = comparison.trial
     rng = np.random.default_rng(0)
     data = edge_values.data_inputs(trial.domains)
     for feed in feeds:
@@ -194,26 +214,42 @@ def _ordinary_probes(trial: Trial, feeds: Sequence[Feed]) -> Iterator[Probe]:
         if not data:
             continue
         scales = [1.0]
-        if feed is feeds[0] and trial.input_bytes + trial.weight_bytes <= _SMALL_BYTES:
+        if feed is feeds[0] and (comparison.unproven or trial.input_bytes + trial.weight_bytes <= _SMALL_BYTES):
             scales += _FURTHER_SCALES
         for scale in scales:
             yield Recipe(ProbeKind.NOISE, edge_values.scaled_noise(scale), data).probe(feed, trial.domains, rng)
+    # A threshold or a logarithm may let nothing through that is centred on zero.
+    for mean in _FURTHER_MEANS:
+        if data and comparison.unproven:
+            yield Recipe(ProbeKind.NOISE, edge_values.scaled_noise(abs(mean) / 4, mean), data).probe(
+                feeds[0], trial.domains, rng
+            )
 
 
 def _on_ordinary_inputs(comparison: RegionComparison, feeds: Sequence[Feed]) -> Verdict:
     agreed: list[Difference] = []
-    excuse = "the results were empty or all NaN"
-    for probe in _ordinary_probes(comparison.trial, feeds):
+    excuse = ""
+    refusal = ""
+    for probe in _ordinary_probes(comparison, feeds):
         finding = comparison.judge(probe)
         if finding.result is Agreement.DIFFERS:
             return Verdict(FAILED, finding.reason, finding.difference, comparison.evaluators)
         if finding.result is Agreement.UNSTABLE:
-            excuse = "rounding alone moves the results by more than the tolerance"
+            excuse = finding.reason
         elif finding.difference:
             agreed.append(finding.difference)
-        elif finding.reason and not agreed:
-            excuse = f"the original nodes do not run on any probe: {finding.reason}"
+        else:
+            refusal = finding.reason or refusal
+    if not comparison.has_agreed:
+        return unchecked(f"the original nodes do not run on any probe: {refusal}")
+    if comparison.unproven:
+        return unchecked("the results were empty or all NaN")
     largest = worst(agreed)
-    if not largest.informative:
-        return unchecked(excuse)
-    return Verdict(PASSED, ONE_STEP if comparison.quantized.stepped else "", largest, comparison.evaluators)
+    reason = "" if largest.informative else excuse
+    if comparison.quantized.stepped:
+        reason = ONE_STEP
+    if sum(map(quantizes_activations, comparison.trial.old_nodes)) > sum(
+        map(quantizes_activations, comparison.trial.new.all_nodes())
+    ):
+        reason = "but for the original's rounding of activations to int8"
+    return Verdict(PASSED, reason, largest if agreed else None, comparison.evaluators)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.diff import same_tensor
+from onnxfix._evaluate.arbiter import NEAR_FLOAT64, Arbiter
 from onnxfix._evaluate.compare import Comparison, verify
 from onnxfix._evaluate.evaluator import Evaluator, Feed, values_of
-from onnxfix._evaluate.rounding import Sensitivity, nudged
+from onnxfix._evaluate.near_ties import at_near_ties, changes_too_much
+from onnxfix._evaluate.rounding import WITHIN_ROUNDING, Sensitivity, nudged
 from onnxfix._evaluate.tolerance import Difference, Tolerance
-from onnxfix._evaluate.verdict import Verdict, unchecked
+from onnxfix._evaluate.verdict import PASSED, Verdict
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.edits import map_graphs
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.tensor import Tensor
@@ -85,24 +89,48 @@ class ModelPair:
         )
 
     def _explain(self, feed: Feed, missed: Comparison) -> Verdict:
-        """Why outputs that differ prove nothing, or else where the models part."""
+        """Passed if each wrong output is shown to be rounding or a near tie. Else says where the models part."""
         first_names = {self.renamed.get(name, name): name for name in self.first.graph.output_names}
-        missed = replace(missed, names=[first_names[name] for name in missed.names])
-        divergences = self.divergences(feed)
-        if divergences and all(self._is_tie(divergence.node) for divergence in divergences):
-            node = divergences[0].node
-            return unchecked(f"the models agree up to {node.op} {node.label!r}, where rounding tips a near tie")
-        if not self.tolerance.is_explicit:
-            sensitivity = Sensitivity.measured(missed, functools.partial(self._run_nudged, feed, missed.names))
-            if sensitivity.explains_the_difference:
-                return unchecked("rounding alone moves the original's outputs as far as they differ")
-            if sensitivity.exceeds_the_tolerance and self.parts_agree():
-                return unchecked(
-                    "rounding alone moves the original's outputs past the tolerance; part by part, the models agree"
+        second_names = missed.names
+        missed = replace(missed, names=[first_names[name] for name in second_names])
+        reasons = at_near_ties(self.first, feed, missed, self.seconds)
+        if not self.tolerance.is_explicit and not self.tolerance.overall:
+            sides = (with_outputs(self.first, missed.names), with_outputs(self.second, second_names))
+            excused = Arbiter(*sides, self.seconds).excused(feed, self.translated(feed), missed)
+            reasons |= {missed.names[position]: NEAR_FLOAT64 for position in excused}
+        left = missed.only([position for position in missed.wrong if missed.names[position] not in reasons])
+        divergences = self.divergences(feed) if left.names else []
+        if left.names and (reason := self._excuse(feed, left, divergences)):
+            for name, difference in zip(left.names, left.differences, strict=True):
+                reasons[name] = (
+                    f"{reason}, in {100 * difference.share:.2g}% of {name!r}" if difference.share else reason
                 )
-        failure = missed.failure()
+        outputs = {self.renamed.get(name, name): Verdict(PASSED, reason) for name, reason in reasons.items()}
+        if reasons.keys() >= set(left.names):
+            return Verdict(PASSED, "; ".join(dict.fromkeys(reasons.values())), outputs=outputs)
+        failure = left.failure()
         parted = "".join(f"; the models part at {each.tensor!r}" for each in divergences[:1])
-        return replace(failure, reason=failure.reason + parted)
+        return replace(failure, reason=failure.reason + parted, outputs=outputs)
+
+    def _excuse(self, feed: Feed, missed: Comparison, divergences: Sequence[Divergence]) -> str:
+        """Where the outputs themselves settle nothing, the parts have to."""
+        if divergences and all(self._is_tie(divergence.node) for divergence in divergences):
+            # In float16 every part differs, and its pass has followed each of them past the ties.
+            if self.tolerance.overall:
+                holds = not any(changes_too_much(self.first, missed, position) for position in missed.wrong)
+            else:
+                holds = self.parts_agree()
+            node = divergences[0].node
+            return f"but for a near tie at {node.op} {node.label!r}" if holds else ""
+        if self.tolerance.is_explicit:
+            return ""
+        sensitivity = Sensitivity.measured(missed, functools.partial(self._run_nudged, feed, missed.names))
+        # A tie that the nudges tip would explain any difference.
+        if sensitivity.explains_the_difference and all(map(math.isfinite, sensitivity.errors)):
+            return WITHIN_ROUNDING
+        if (sensitivity.explains_the_difference or sensitivity.exceeds_the_tolerance) and self.parts_agree():
+            return "part by part, since rounding alone moves the original's outputs past the tolerance"
+        return ""
 
     def _is_tie(self, node: Node) -> bool:
         """A step function that both models compute alike, on inputs that agree."""

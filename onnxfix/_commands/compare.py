@@ -12,15 +12,18 @@ import numpy as np
 
 from onnxfix._commands.divergence import DIVERGED_COSINE, inner_tensors
 from onnxfix._commands.similarity import Similarity, cosine
+from onnxfix._evaluate.arbiter import NEAR_FLOAT64, Arbiter
 from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, computed_types
+from onnxfix._evaluate.near_ties import at_near_ties
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._files.load import Source, load
 from onnxfix._float16.in_graph import rounding_after_each_node
 from onnxfix._graph import dtypes
 from onnxfix._graph.dtypes import Array
+from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.sampler import Sample, Sampler
@@ -124,6 +127,8 @@ class _Output:
     counterpart: str | None
     differences: list[Difference] = field(default_factory=list)
     similarity: Similarity = field(default_factory=Similarity)
+    # What the comparison had to allow for.
+    excuse: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         difference = worst(self.differences)
@@ -134,6 +139,7 @@ class _Output:
             "error": difference.error if math.isfinite(difference.error) else None,
             "tolerance": difference.tolerance,
             "detail": difference.detail or None,
+            "reason": None if difference.exceeded else self.excuse or None,
             "informative": difference.informative,
         } | self.similarity.to_dict()
 
@@ -159,7 +165,7 @@ class _Session:
     def run(self, givens: list[InputSpec]) -> dict[str, Any]:
         samples = 0
         try:
-            evaluator = Evaluator(self._b, self._seconds)
+            evaluator = Evaluator(self._b, self._seconds, takes_hints=True)
             for sample in self._samples(givens):
                 self._add(
                     sample, evaluator.outputs({self._renamed[name]: value for name, value in sample.feed.items()})
@@ -176,6 +182,7 @@ class _Session:
         extra = [name for name in self._b.graph.output_names if name not in {row["b"] for row in rows}]
         notes = [f"Only B has the output {name!r}." for name in extra]
         notes += [f"B has no output {name!r}, but records its value." for name in self._recorded]
+        notes += [f"The output {row['a']!r} agrees, {row['reason']}." for row in rows if row["reason"]]
         if not agree and not givens[0].data:
             notes.append("The inputs were made up. Judge a float16 or quantized model on real ones, with --input-data.")
         report = {"same": agree and not extra, "samples": samples, "outputs": rows, "notes": notes}
@@ -186,7 +193,7 @@ class _Session:
             return report
 
     def _samples(self, givens: list[InputSpec]) -> Iterator[Sample]:
-        evaluator = Evaluator(self._a, self._seconds)
+        evaluator = Evaluator(self._a, self._seconds, takes_hints=True)
         for given in givens:
             yield from Sampler(self._a, given).find(evaluator.run, len(self._outputs))
 
@@ -194,17 +201,31 @@ class _Session:
         wanted = dict(zip(self._a.graph.output_names, sample.results, strict=True))
         computed = {each.name: results[each.counterpart] for each in self._outputs if each.counterpart}
         comparison = Comparison.by_name(wanted, self._recorded | computed, self._tolerance)
+        excuses = self._excuses(sample.feed, comparison) if comparison.wrong else {}
         for output in self._outputs:
             if output.name not in comparison.names:
                 output.differences.append(Difference(math.inf, 0, "B has no such output"))
                 continue
             at = comparison.names.index(output.name)
             want, got, difference = comparison.want[at], comparison.got[at], comparison.differences[at]
+            if output.name in excuses:
+                output.excuse = excuses[output.name]
+                difference = Difference(0.0, difference.tolerance)
             output.differences.append(difference)
             output.similarity.add(want, got)
             if difference.exceeded and (likeness := cosine(want, got) or 0.0) < self._worst_cosine:
                 self._worst_feed = sample.feed
                 self._worst_cosine = likeness
+
+    def _excuses(self, feed: Feed, missed: Comparison) -> dict[str, str]:
+        found = at_near_ties(self._a, feed, missed, self._seconds)
+        missed = missed.only([position for position, name in enumerate(missed.names) if name in self._renamed])
+        if not self._tolerance.is_explicit and not self._tolerance.overall:
+            theirs = with_outputs(self._b, [self._renamed[name] for name in missed.names])
+            arbiter = Arbiter(with_outputs(self._a, missed.names), theirs, self._seconds)
+            excused = arbiter.excused(feed, {self._renamed[name]: value for name, value in feed.items()}, missed)
+            found |= {missed.names[position]: NEAR_FLOAT64 for position in excused}
+        return found
 
     def _inside(self) -> dict[str, Any]:
         if self._worst_feed is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
-from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, combined, unchecked
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.ir import Model
 
@@ -44,6 +45,10 @@ class Comparison:
     def largest(self) -> Difference:
         return worst(self.differences)
 
+    def only(self, positions: Sequence[int]) -> Comparison:
+        names, want, got = ([side[position] for position in positions] for side in (self.names, self.want, self.got))
+        return Comparison(names, want, got, self.tolerance)
+
     def failure(self) -> Verdict:
         """For a comparison with a wrong output: it names the first."""
         difference = self.differences[self.wrong[0]]
@@ -58,9 +63,10 @@ def verify(
     on_miss: Callable[[int, Comparison], Verdict] = lambda number, comparison: comparison.failure(),
     checks_declared_shapes: bool = False,
 ) -> Verdict:
-    """Run a model on each pair of inputs and right outputs. `on_miss` may excuse a run that differs, or explain it."""
-    agreed: list[Difference] = []
-    excused = None
+    """Run a model on each pair of inputs and right outputs.
+
+    `on_miss` may excuse a run that differs, or explain it. Its `outputs` can say that of each wrong output.
+    """
     try:
         evaluator = Evaluator(model, seconds)
         results = [evaluator.outputs(feed) for feed, _ in runs]
@@ -69,15 +75,34 @@ def verify(
     except RunFailed as error:
         return Verdict(FAILED, f"the result does not {'load' if error.loading else 'run'}: {error}")
     evaluators = frozenset({evaluator.name})
+    agreed: list[Difference] = []
+    missed: list[Verdict] = []
+    by_output: dict[str, list[Verdict]] = collections.defaultdict(list)
     for number, ((_, want), got) in enumerate(zip(runs, results, strict=True)):
         for port in model.graph.outputs if checks_declared_shapes else ():
             if shapes_clash(shape := getattr(got[port.name], "shape", None), port.fact.shape):
                 return Verdict(FAILED, f"output {port.name!r} has the shape {list(shape or ())}, not {port.fact}")
         comparison = Comparison.by_name(want, got, tolerance)
-        agreed += comparison.differences
-        if comparison.wrong:
-            excused = on_miss(number, comparison)
-            if excused.state is FAILED:
-                return replace(excused, evaluators=evaluators)
+        missed += [on_miss(number, comparison)] if comparison.wrong else []
+        for name, difference in zip(comparison.names, comparison.differences, strict=True):
+            own = missed[-1].outputs.get(name, missed[-1]) if difference.exceeded else Verdict(PASSED)
+            by_output[name].append(
+                Verdict(own.state, str(difference) if own.state is FAILED else own.reason, difference)
+            )
+            agreed += [] if difference.exceeded else [difference]
+        if missed and missed[-1].state is FAILED:
+            break
+    outputs = {name: _of_one_output(verdicts) for name, verdicts in by_output.items()}
     largest = worst(agreed)
-    return excused or (Verdict(PASSED, "", largest, evaluators) if largest.informative else unchecked(UNINFORMATIVE))
+    if missed and missed[-1].state is FAILED:
+        return replace(missed[-1], evaluators=evaluators, outputs=outputs)
+    if not missed and not largest.informative:
+        return replace(unchecked(UNINFORMATIVE), outputs=outputs)
+    return Verdict(PASSED, missed[-1].reason if missed else "", largest if agreed else None, evaluators, None, outputs)
+
+
+def _of_one_output(verdicts: Sequence[Verdict]) -> Verdict:
+    verdict = combined(verdicts)
+    if verdict.reason or not verdict.difference or verdict.difference.informative:
+        return verdict
+    return replace(verdict, reason="though it was empty or all NaN")

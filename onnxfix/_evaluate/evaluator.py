@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,11 +15,12 @@ from onnx import ModelProto
 from onnxfix._evaluate.unpacking import with_unpacked_attention
 from onnxfix._evaluate.unsigned_weights import with_unsigned_weights
 from onnxfix._graph import dtypes, schemas
-from onnxfix._graph.edits import map_graphs
+from onnxfix._graph.edits import map_graphs, map_nodes
 from onnxfix._graph.extract import with_outputs
 from onnxfix._graph.facts import UNKNOWN, Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
+from onnxfix._graph.op_classes import RECURRENT
 from onnxfix._graph.writing import write_skeleton
 from onnxfix._support import limits
 from onnxfix._support.errors import InputError, brief
@@ -59,6 +61,32 @@ def _extra_kernels() -> frozenset[tuple[str, str]]:
     return frozenset((kernel.domain, kernel.op_name) for kernel in kernels)
 
 
+@functools.cache
+def has_float64_kernel(op: str, version: int) -> bool:
+    """False for the recurrent operators, whose kernels are listed and do not run."""
+    return op not in RECURRENT and any(low <= version <= high for low, high in _float64_kernels().get(op, ()))
+
+
+@functools.cache
+def _float64_kernels() -> dict[str, list[tuple[int, int]]]:
+    found: dict[str, list[tuple[int, int]]] = {}
+    with contextlib.suppress(RuntimeError):
+        for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
+            is_wide = any("tensor(double)" in types for types in kernel.type_constraints.values())
+            if is_wide and kernel.provider == "CPUExecutionProvider" and not kernel.domain:
+                found.setdefault(kernel.op_name, []).append(kernel.version_range)
+    return found
+
+
+def has_plugins(model: Model) -> bool:
+    return any(is_plugin(node, model) for node in model.graph.all_nodes())
+
+
+def quantizes_activations(node: Node) -> bool:
+    """At this level onnxruntime rounds the float operand to int8, where other runtimes do not."""
+    return node.kind == "com.microsoft.MatMulNBits" and node.attrs.get("accuracy_level") == 4
+
+
 def is_plugin(node: Node, model: Model) -> bool:
     if schemas.of(node) or (node.domain, node.op) in _extra_kernels():
         return False
@@ -69,9 +97,11 @@ def _repeatable(node: Node) -> Node:
     """With a seed and a fresh session, both sides of a check draw the same numbers."""
     if node.kind == "TopK":  # Unsorted results come in any order.
         return node.with_attrs(sorted=None)
-    if node.kind == "com.microsoft.MatMulNBits":  # A hint that lets onnxruntime quantize the other operand too.
-        return node.with_attrs(accuracy_level=None)
     return node.with_attrs(seed=1 if node.op == "Dropout" else 1.0) if schemas.is_random(node) else node
+
+
+def _without_hint(node: Node) -> Node:
+    return node.with_attrs(accuracy_level=None) if node.kind == "com.microsoft.MatMulNBits" else node
 
 
 def _is_exotic(dtype: int) -> bool:
@@ -102,7 +132,10 @@ def _with_plain_boundary(model: Model) -> Model:
 class Evaluator:
     """A model that is loaded and ready to run. Weights are fed as inputs, straight from their mapped files."""
 
-    def __init__(self, model: Model, seconds: float | None = None) -> None:
+    def __init__(
+        self, model: Model, seconds: float | None = None, in_reference: bool = False, takes_hints: bool = False
+    ) -> None:
+        """With `takes_hints`, onnxruntime rounds as coarsely as a node's `accuracy_level` allows."""
         if plugins := sorted({node.kind for node in model.graph.all_nodes() if is_plugin(node, model)}):
             raise CannotRun(f"no evaluator has {', '.join(plugins)}")
         self._inputs = model.graph.inputs
@@ -111,6 +144,8 @@ class Evaluator:
         self._is_random = any(map(schemas.is_random, model.graph.all_nodes()))
         graph = with_unpacked_attention(with_unsigned_weights(model))
         graph = map_graphs(graph, lambda g: replace(g, nodes=tuple(map(_repeatable, g.nodes)), hints={}))
+        if not takes_hints and any(node.op == "MatMulNBits" for node in graph.all_nodes()):
+            graph = map_nodes(graph, _without_hint)
         model = _with_plain_boundary(model.with_graph(graph))
         self._input_names = model.graph.input_names
         self._proto, weights = write_skeleton(model)
@@ -120,6 +155,10 @@ class Evaluator:
         self._node_count = len(model.graph.nodes)
         self.name = ONNXRUNTIME
         self._is_fresh = True
+        if in_reference:
+            self.name = REFERENCE
+            self._session = _reference(self._proto, model.opset, "it was not asked")
+            return
         try:
             self._session = self._open()
         except MemoryError:
@@ -160,9 +199,10 @@ class Evaluator:
         seconds = self._limit(sum(getattr(value, "nbytes", 0) for value in given.values()))
         if self.name == REFERENCE and not self._seconds:
             seconds *= _REFERENCE_SLOWNESS
+        how = onnxruntime.RunOptions()
         try:
-            with time_limit(seconds), np.errstate(all="ignore"):
-                results = self._session.run(None, self._weights | given)
+            with time_limit(seconds, lambda: setattr(how, "terminate", True)), np.errstate(all="ignore"):
+                results = self._session.run(None, self._weights | given, *([how] if self.name == ONNXRUNTIME else []))
         except MemoryError:
             raise
         except Exception as error:

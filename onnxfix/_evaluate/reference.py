@@ -33,8 +33,25 @@ def _batch_normalization(self: OpRun, x: Array, *per_channel: Array, epsilon: fl
     return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
 
 
+def _skip_normalization(op: str, is_centred: bool) -> type[OpRun]:
+    def run(self: OpRun, x: Array, skip: Array, gain: Array, *rest: Array | None, **attrs: Any) -> tuple[Array, ...]:
+        given = [*rest, None, None]
+        shift, bias = given[:2] if is_centred else (None, given[0])
+        total = x + skip + (0 if bias is None else bias)
+        mean = total.mean(-1, keepdims=True) * is_centred
+        inverse = 1 / np.sqrt(np.square(total - mean).mean(-1, keepdims=True) + float(attrs.get("epsilon", 1e-12)))
+        y = (total - mean) * inverse * gain + (0 if shift is None else shift)
+        return tuple(each.astype(x.dtype) for each in (y, mean, inverse, total))[: len(self.onnx_node.output)]
+
+    return type(op, (OpRun,), {"op_domain": "com.microsoft", "_run": run})
+
+
 def reference_evaluator(proto: ModelProto, opset: int) -> ReferenceEvaluator:
-    corrected = []
+    # onnxruntime has these only in float32, where its variance cancels.
+    corrected = [
+        _skip_normalization("SkipLayerNormalization", is_centred=True),
+        _skip_normalization("SkipSimplifiedLayerNormalization", is_centred=False),
+    ]
     if opset < 13:
         corrected += [
             _flattening("Softmax", lambda rows: np.exp(_log_softmax(rows))),

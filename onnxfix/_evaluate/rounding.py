@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.near_ties import at_near_ties
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_graphs, rename_node
@@ -25,6 +26,7 @@ from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, RANKING, SELECT
 from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 
+WITHIN_ROUNDING = "within what rounding alone does to the original"
 # Well above the error of one operation, so that any tie which rounding tips is tipped by some draw too.
 _NOISE = {dtypes.FLOAT: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _DRAWS = 12
@@ -71,9 +73,12 @@ class Sensitivity:
 def is_within_noise(model: Model, feed: Feed, comparison: Comparison, seconds: float | None) -> bool:
     """Whether noise on every tensor makes each difference too, by rounding or by tipping a near tie."""
     tolerance = comparison.tolerance
+    tied = at_near_ties(model, feed, comparison, seconds)
+    wrong = {i: (comparison.want[i], comparison.got[i]) for i in comparison.wrong if comparison.names[i] not in tied}
+    if not wrong:
+        return True
     precision = max((dtype for dtype in (dtypes.FLOAT, *tolerance.through) if dtype in _NOISE), key=_NOISE.__getitem__)
     noisy, phase = _with_noise(model, precision, _decided_exactly(model, feed, precision))
-    wrong = {i: (comparison.want[i], comparison.got[i]) for i in comparison.wrong}
     draws: list[list[Any]] = []
     with contextlib.suppress(CannotRun, RunFailed):
         evaluator = Evaluator(noisy, seconds)

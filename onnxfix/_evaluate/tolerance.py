@@ -21,6 +21,8 @@ _OVERALL_RTOL = 2e-2
 # Over a whole output: how many tolerances one element may be off, and the share of rows that must keep their top class.
 _OUTLIER_FACTOR = 10
 _TOP_SHARE = 0.99
+# The share of a mask's pixels that near ties may change.
+MASK_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Difference:
     detail: str = ""
     # False for results that are empty or all NaN, which agree with almost anything.
     informative: bool = True
+    # Of integers or truth values of one shape: the share that differ.
+    share: float = 0.0
 
     @property
     def exceeded(self) -> bool:
@@ -109,7 +113,8 @@ class Tolerance:
         if dtypes.is_floating(dtype):
             return self._compare_floats(want, got, dtype)
         if differing := int(np.count_nonzero(want != got)):
-            return _mismatch(f"{differing} of {want.size} {dtypes.name(dtype)} values differ")
+            detail = f"{differing} of {want.size} {dtypes.name(dtype)} values differ"
+            return replace(_mismatch(detail), share=differing / want.size)
         return Difference(informative=want.size > 0)
 
     def _compare_floats(self, want: Array, got: Array, dtype: int) -> Difference:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from onnxfix._evaluate.tolerance import Difference, worst
 from onnxfix._graph.caveats import Condition
@@ -34,6 +34,8 @@ class Verdict:
     evaluators: frozenset[str] = frozenset()
     # For a failure at an edge: a condition that would have left out the probe, if there is one.
     way_out: Condition | None = None
+    # For a whole model: the verdict on each output.
+    outputs: Mapping[str, Verdict] = field(default_factory=dict, hash=False)
 
 
 def unchecked(reason: str) -> Verdict:

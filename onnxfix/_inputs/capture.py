@@ -30,14 +30,18 @@ def port_for(name: str, fact: Fact, value: Any) -> Port:
     return Port(name, Fact(fact.dtype, container=fact.container))
 
 
-def runnable(model: Model, graph: Graph, values: Feed, seconds: float | None, varied: Container[str] = ()) -> Evaluator:
+def runnable(model: Model, graph: Graph, values: Feed, seconds: float | None) -> Evaluator:
+    return Evaluator(as_model(model, graph, values), seconds)
+
+
+def as_model(model: Model, graph: Graph, values: Feed, varied: Container[str] = ()) -> Model:
     """The inputs in `varied` take any sizes, whatever inference finds for them in this model."""
     facts = facts_of(model)
     inputs = tuple(
         port_for(name, replace(facts[name], shape=None) if name in varied else facts[name], values[name])
         for name in graph.free_names
     )
-    return Evaluator(replace(model, graph=replace(graph, inputs=inputs), listed_weights=()), seconds)
+    return replace(model, graph=replace(graph, inputs=inputs), listed_weights=())
 
 
 def without_plugins(model: Model) -> Model:

@@ -17,14 +17,15 @@ from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._check.probes.quantized import QuantizedResults
 from onnxfix._check.probes.undefined import without_undefined
 from onnxfix._check.trial import Trial
+from onnxfix._evaluate.arbiter import NEAR_FLOAT64, Arbiter
 from onnxfix._evaluate.compare import Comparison
 from onnxfix._evaluate.crashes import CrashLog
 from onnxfix._evaluate.evaluator import REFERENCE, Evaluator, Feed, RunFailed
-from onnxfix._evaluate.rounding import Sensitivity, nudged
+from onnxfix._evaluate.rounding import WITHIN_ROUNDING, Sensitivity, nudged
 from onnxfix._evaluate.tolerance import Difference, Tolerance, example_of
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.caveats import Condition
-from onnxfix._inputs.capture import runnable
+from onnxfix._inputs.capture import as_model
 
 # The share of the tolerance that is allowed as an absolute error: in float32, a few roundings of a number near 1.
 _ROUNDING_FLOOR = 0.01
@@ -41,7 +42,7 @@ class Agreement(enum.Enum):
     DIFFERS = enum.auto()
     # The original does not take the probe, or the rewrite states that it is not exact there.
     LEFT_OUT = enum.auto()
-    # They differ, by no more than rounding moves the original.
+    # They differ, by no more than rounding moves the original, or than that is off itself.
     UNSTABLE = enum.auto()
     # They differ, at sizes that the model cannot give the region.
     UNREACHABLE = enum.auto()
@@ -86,15 +87,22 @@ class RegionComparison:
         self._is_narrowed = dtypes.FLOAT in tolerance.through
         types = (trial.facts[name].dtype for node in trial.region.old for name in (*node.outputs, *node.inputs[:1]))
         self._tolerance = tolerance.after(types)
-        self._old = runnable(trial.diff.before, trial.old, feed, seconds)
+        old = as_model(trial.diff.before, trial.old, feed)
+        self._old = Evaluator(old, seconds)
         # Inference can find a length after the rewrite that it could not before, and the probes still vary it.
         varied = {name for name in trial.inputs if trial.facts[name].static_shape is None}
+        new = as_model(trial.diff.after, trial.new, feed, varied)
         try:
-            self._new = runnable(trial.diff.after, trial.new, feed, seconds, varied)
+            self._new = Evaluator(new, seconds)
         except RunFailed as error:
             raise NewSideInvalid(f"the new nodes do not load: {error}") from None
         self.evaluators = frozenset({self._old.name, self._new.name})
         self.quantized = QuantizedResults(trial, seconds)
+        self._arbiter = Arbiter(old, new, seconds)
+        # The results that no probe has shown to be right yet. One that can hold no value needs none.
+        shapes = (trial.facts[name].shape or () for name in trial.old.output_names)
+        self.unproven = {position for position, shape in enumerate(shapes) if 0 not in shape}
+        self.has_agreed = False
 
     def judge(self, probe: Probe) -> ProbeOutcome:
         if probe.kind.is_of_sizes and not self._has_defined_sizes(probe):
@@ -117,10 +125,15 @@ class RegionComparison:
             got = [without_undefined(self.trial, probe.kind, a, b) for a, b in zip(want, got, strict=True)]
             comparison = replace(comparison, got=got)
         difference = comparison.largest
-        if not comparison.wrong:
-            return ProbeOutcome(Agreement.AGREES, difference)
-        if self._may_be_rounding(probe.kind) and self._is_rounding(probe, comparison):
-            return ProbeOutcome(Agreement.UNSTABLE)
+        excuse = self._rounding_excuse(probe, comparison) if comparison.wrong else ""
+        if excuse or not comparison.wrong:
+            self.has_agreed = True
+            self.unproven -= {i for i, each in enumerate(comparison.differences) if each.informative}
+            return (
+                ProbeOutcome(Agreement.UNSTABLE, reason=excuse)
+                if excuse
+                else ProbeOutcome(Agreement.AGREES, difference)
+            )
         index = comparison.wrong[0]
         example = "" if probe.kind is ProbeKind.REAL else example_of(want[index], got[index])
         return ProbeOutcome(Agreement.DIFFERS, difference, f"{difference}{example}")
@@ -184,6 +197,20 @@ class RegionComparison:
             return not self._tolerance.is_explicit
         # Moving a tie by its last digit would excuse whatever a step function makes of it.
         return not (kind.is_exact and any(map(op_classes.is_step, self.trial.old_nodes)))
+
+    def _rounding_excuse(self, probe: Probe, comparison: Comparison) -> str:
+        if not self._may_be_rounding(probe.kind):
+            return ""
+        if self._is_rounding(probe, comparison):
+            return WITHIN_ROUNDING
+        with contextlib.suppress(RunFailed), self._crashes.risking(f"float64 {comparison.names} {probe.kind}"):
+            excused = self._arbiter.excused(probe.feed, probe.feed, comparison, probe.kind is ProbeKind.LARGE)
+            if excused == set(comparison.wrong):
+                return NEAR_FLOAT64
+            # Two evaluators round differently, which says nothing about the nodes.
+            if self._old.name != self._new.name and self._arbiter.agree(probe.feed, comparison):
+                return "in float64"
+        return ""
 
     def _is_rounding(self, probe: Probe, comparison: Comparison) -> bool:
         data = data_inputs(self.trial.domains)
