@@ -7,7 +7,7 @@ comes out of the last edit is the original that the passes are checked against.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Model
@@ -46,6 +46,8 @@ class Batched:
     size: int
     # The inputs and outputs that hold samples. The others are shared by all.
     axes: Mapping[str, BatchAxis]
+    # The results of the main graph's nodes that hold samples, in their order.
+    inner: Mapping[str, BatchAxis] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfix._check.checker import Checker
-from onnxfix._evaluate.verdict import FAILED, Verdict
+from onnxfix._check.diff import Diff
+from onnxfix._evaluate.evaluator import has_plugins
+from onnxfix._evaluate.verdict import FAILED, PASSED, UNCHECKED, Verdict
 from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._graph.extract import front_of
 from onnxfix._graph.facts import Fact, shapes_clash
@@ -15,6 +17,7 @@ from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline import edit_checks
 from onnxfix._pipeline.attempt import tolerance_for
+from onnxfix._pipeline.batch_checks import check_batched
 from onnxfix._pipeline.contract import Context, Feeds, built_in
 from onnxfix._pipeline.edit_checks import Reference
 from onnxfix._pipeline.edit_contract import Batched, Edit, EditContext, Edited, Excerpt
@@ -128,17 +131,23 @@ class Original:
                 applied.verdict = edit_checks.check_against(applied.edited.model, self.uncut, tolerance, seconds)
                 if applied.verdict.state == FAILED:
                     raise VerificationError(f"The cut model differs from the original: {applied.verdict.reason}.")
+                # What is cut off is often what does not run.
+                is_open = applied.verdict.state is UNCHECKED and not has_plugins(applied.before)
+                if is_open and not Diff(applied.before, applied.edited.model).regions:
+                    applied.verdict = Verdict(PASSED, "by its nodes, which are the original's")
             elif isinstance(relation, Batched):
                 is_after_cut = self.cut is not None and self.edits.index(self.cut) < self.edits.index(applied)
                 given = self._with_inner_values if is_after_cut else self._asked
                 after = applied.edited.model
-                applied.verdict = edit_checks.check_batched(applied.before, after, relation, given, tolerance, seconds)
+                applied.verdict = check_batched(applied.before, after, relation, given, tolerance, seconds)
                 if applied.verdict.state == FAILED:
                     raise UnsupportedError(
                         "The batch cannot be changed: the model mixes its samples, or depends on their number. "
                         f"With another batch, against the original run sample by sample, {applied.verdict.reason}. "
                         "End the model before the place with --cut-at, or keep its batch."
                     )
+            if applied.verdict:
+                edit_checks.require_evidence(applied.verdict, f"The edit {applied.name}", applied.before)
 
     def check_expected(self) -> Verdict:
         arrays = read_arrays(self.options.expected, "--expected")

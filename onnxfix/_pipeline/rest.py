@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from onnxfix._check.diff import Diff
+from onnxfix._evaluate.compare import UNINFORMATIVE
 from onnxfix._evaluate.crashes import guarded
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
-from onnxfix._evaluate.verdict import FAILED, Verdict, unchecked
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, has_plugins
+from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, unchecked
 from onnxfix._graph.edits import Namer, rename
 from onnxfix._graph.facts import shapes_clash
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._graph.tensor import Tensor
 from onnxfix._pipeline.attempt import Attempt, tolerance_for
 from onnxfix._pipeline.blockers import require_valid, trial
-from onnxfix._pipeline.edit_checks import Reference, check_against
+from onnxfix._pipeline.contract import built_in
+from onnxfix._pipeline.edit_checks import Reference, check_against, require_evidence
 from onnxfix._pipeline.edit_contract import Excerpt
 from onnxfix._pipeline.options import Options
 from onnxfix._pipeline.original import Original
-from onnxfix._support.errors import InputError
+from onnxfix._pipeline.runner import run_passes
+from onnxfix._pipeline.selection import plan
+from onnxfix._support.errors import InputError, VerificationError
 from onnxfix._support.wording import first_few
 from onnxfix._targets import catalogue
 
@@ -32,6 +38,8 @@ class Rest:
     # The original's name for each of its outputs.
     origins: dict[str, str]
     warnings: list[str]
+    # Raises unless each rewrite that onnxruntime needed passes the check of its region.
+    check_rewrites: Callable[[], None]
     verdict: Verdict | None = None
 
 
@@ -47,14 +55,23 @@ def rest_of(original: Original, attempt: Attempt) -> Rest:
         tail = replace(original.model, graph=handing_on, listed_weights=())
     joined, origins = _joined_to(attempt, tail)
     options = Options(keep_io=True, allow_partial=True, allow_op=original.options.allow_op)
-    repaired, blockers = trial(Original(joined, options), catalogue.resolve(_RUNS_THE_REST))
+    unrepaired = Original(joined, options)
+    target = catalogue.resolve(_RUNS_THE_REST)
+    repaired, blockers = trial(unrepaired, target)
     require_valid(repaired.model)
     warnings = []
     if blockers:
         warnings.append(f"The rest will not load as it is: {first_few(list(dict.fromkeys(p.why for p in blockers)))}.")
     if cut and cut is not original.edits[-1]:
         warnings.append("The rest keeps the sizes of the original, so give it that many samples at a time.")
-    return Rest(repaired.model, origins, warnings)
+
+    def check_rewrites() -> None:
+        if Diff(joined, repaired.model).regions:
+            checked = run_passes(plan(built_in(), options), unrepaired.context(target), unrepaired.checker)
+            if checked.undone:
+                raise VerificationError(f"In the rest, {checked.undone[0]}")
+
+    return Rest(repaired.model, origins, warnings, check_rewrites)
 
 
 def _joined_to(attempt: Attempt, tail: Model) -> tuple[Model, dict[str, str]]:
@@ -97,40 +114,48 @@ def _joined_to(attempt: Attempt, tail: Model) -> tuple[Model, dict[str, str]]:
 
 def check_in_a_row(first: Model, second: Model, rest: Rest, original: Original, attempt: Attempt) -> Verdict:
     """`first` and `second` are the two models as they were saved."""
+    verdict = _in_a_row(first, second, rest, original, attempt)
+    uncut = original.cut.before if original.cut else original.model
+    # Noise seldom holds a detection, and the rest is what finds them. Its own rewrites are then probed.
+    if verdict.reason == UNINFORMATIVE:
+        rest.check_rewrites()
+        return Verdict(PASSED, "part by part, since the outputs were empty or all NaN")
+    require_evidence(verdict, "The rest", first if has_plugins(first) else uncut)
+    return verdict
+
+
+def _in_a_row(first: Model, second: Model, rest: Rest, original: Original, attempt: Attempt) -> Verdict:
     known = original.uncut if original.cut else _as_reference(original)
     if known.obstacle:
         return unchecked(known.obstacle)
     seconds = original.options.time_limit
+    tolerance = tolerance_for(original.options, attempt.caveats)
     feeds = [attempt.samples.feed(values, first) for values in known.samples]
-    ports = first.graph.inputs
-    if any(shapes_clash(getattr(feeds[0][port.name], "shape", None), port.fact.shape) for port in ports):
-        return unchecked("the first part now has another batch than the rest")
+    wanted = [{name: values[origin] for name, origin in rest.origins.items()} for values in known.samples]
 
-    def run_first() -> list[list[object]] | str:
+    def fed(results: Sequence[Feed]) -> Verdict:
+        samples = [{**want, **feed, **given} for want, feed, given in zip(wanted, feeds, results, strict=True)]
+        return check_against(second, replace(known, samples=samples), tolerance, seconds)
+
+    def by_itself(why: str) -> Verdict:
+        names = original.model.graph.output_names
+        alone = fed([{attempt.samples.output_name(name): values[name] for name in names} for values in known.samples])
+        return replace(alone, reason=f"part by part, since {why}") if alone.state is PASSED else alone
+
+    def run_first() -> list[Feed] | str:
         try:
             evaluator = Evaluator(first, seconds)
-            return [evaluator.run(feed) for feed in feeds]
+            return [evaluator.outputs(feed) for feed in feeds]
         except (CannotRun, RunFailed) as error:
             return str(error)
 
+    if any(shapes_clash(getattr(feeds[0][port.name], "shape", None), port.fact.shape) for port in first.graph.inputs):
+        return by_itself("the first part now has another batch than the rest")
     runs = guarded(run_first, "the first part")
     if isinstance(runs, str):
         return unchecked(runs)
-    in_a_row = []
-    by_itself = []
-    for values, feed, results in zip(known.samples, feeds, runs, strict=True):
-        wanted = {name: values[origin] for name, origin in rest.origins.items()}
-        in_a_row.append(wanted | feed | dict(zip(first.graph.output_names, results, strict=True)))
-        true_results = {attempt.samples.output_name(name): values[name] for name in original.model.graph.output_names}
-        by_itself.append(wanted | feed | true_results)
-    tolerance = tolerance_for(original.options, attempt.caveats)
-    verdict = check_against(second, replace(known, samples=in_a_row), tolerance, seconds)
-    if verdict.state != FAILED:
-        return verdict
-    alone = check_against(second, replace(known, samples=by_itself), tolerance, seconds)
-    if alone.state == FAILED:
-        return alone
-    return unchecked("each part agrees with the original, but the rest magnifies the first part's rounding")
+    verdict = fed(runs)
+    return by_itself("the rest magnifies the first part's rounding") if verdict.state is FAILED else verdict
 
 
 def _as_reference(original: Original) -> Reference:

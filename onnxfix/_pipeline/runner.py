@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 from onnxfix._check.checker import Checker
 from onnxfix._check.diff import Diff, Region
 from onnxfix._check.examination import Change
-from onnxfix._evaluate.verdict import FAILED, Verdict
+from onnxfix._evaluate.evaluator import is_plugin
+from onnxfix._evaluate.verdict import FAILED, UNCHECKED, Verdict
 from onnxfix._graph.edits import rename_clear
 from onnxfix._graph.invariants import broken_invariant
 from onnxfix._graph.ir import Model
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.attempt import Applied, Attempt, tolerance_for
+from onnxfix._pipeline.batch_checks import check_batched, freed_batch
 from onnxfix._pipeline.contract import Context, Outcome, Pass
-from onnxfix._pipeline.edit_checks import check_batched, freed_batch
+from onnxfix._pipeline.edit_checks import WAYS_TO_CHECK, require_evidence
 from onnxfix._pipeline.interface import Interface, changes_between
 from onnxfix._pipeline.overridable import as_initializers, as_inputs
 from onnxfix._pipeline.selection import Planned
@@ -74,6 +76,8 @@ class _Failure:
 
     @property
     def message(self) -> str:
+        if self.verdict.state is UNCHECKED:
+            return f"The pass {self.name} cannot be checked at {self.place}: {self.verdict.reason}. {WAYS_TO_CHECK}"
         message = f"The pass {self.name} changes the results at {self.place}: {self.verdict.reason}."
         way_out = self.verdict.way_out
         if way_out and self.applied.planned.is_users:
@@ -112,7 +116,9 @@ class _Runner:
             failures = self._failures(self.attempt.applied[start:])
             if not failures:
                 self._check_freed_batch(self.attempt.applied[start:])
-                _require_own_checks(self.attempt.applied[start:])
+                _require_own_checks(
+                    self.attempt.applied[start:], self._checker is not None and not self.attempt.blockers
+                )
                 return
             first = failures[0]
             if first.applied.planned.is_users or not rounds_left:
@@ -167,7 +173,7 @@ class _Runner:
         for applied, verdicts in zip(stretch, checker.check_regions(changes), strict=True):
             applied.verdicts = verdicts
             for region, verdict in zip(applied.regions, verdicts, strict=True):
-                if verdict.state == FAILED:
+                if verdict.state is FAILED or (verdict.state is UNCHECKED and not _meets_a_plugin(applied, region)):
                     failures.append(_Failure(applied, region, verdict))
         return failures
 
@@ -195,6 +201,7 @@ class _Runner:
                     f"The pass {applied.planned.pass_.name} makes the batch dynamic, but with another batch "
                     f"{verdict.reason}. The option dynamic_batch changes the constants too."
                 )
+            require_evidence(verdict, f"The dynamic batch of the pass {applied.planned.pass_.name}", before)
 
     def _undo(self, failures: Sequence[_Failure]) -> None:
         """At the failing nodes if the pass can go round them, else the part that failed, else the whole pass."""
@@ -226,11 +233,26 @@ def _renamed(applied: Applied) -> Model:
     return applied.before.with_graph(rename_clear(applied.before.graph, renamed)[0])
 
 
-def _require_own_checks(stretch: Sequence[Applied]) -> None:
+def _meets_a_plugin(applied: Applied, region: Region) -> bool:
+    """Whether the region holds an operator that nothing here can run, or gets its inputs from one."""
+    for model, nodes in ((applied.before, region.old), (applied.outcome.model, region.new)):
+        index = model.graph.index
+        plugins = (node for node in index.nodes if is_plugin(node, model))
+        behind = index.downstream(name for node in plugins for name in node.outputs if name)
+        owners = [owner for owner, _ in region.scope]
+        inner = [each for node in nodes for body in node.bodies.values() for each in body.all_nodes()]
+        if any(node.result in behind for node in (*owners, *nodes, *inner)):
+            return True
+    return False
+
+
+def _require_own_checks(stretch: Sequence[Applied], needs_evidence: bool) -> None:
     for applied in stretch:
         verdict = applied.outcome.evidence.verdict
         if verdict and verdict.state == FAILED and not applied.outcome.blockers:
             raise VerificationError(f"The pass {applied.planned.pass_.name} changes the results: {verdict.reason}.")
+        if verdict and needs_evidence:
+            require_evidence(verdict, f"The pass {applied.planned.pass_.name}", applied.before)
 
 
 def _require_contract(ran: Pass, before: Model, outcome: Outcome, context: Context) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -73,7 +73,9 @@ def _freed(model: Model, before: Model, size: int, name: str) -> Edited:
     visited = zip(model.graph.nodes, Walk(model.graph, batch, input_axes).run(), strict=True)
     patches = {node.result: patch for node, patch in visited if patch.nodes[-1] is not node}
     graph = _redeclared(splice(model, patches).graph, batch, name)
-    axes = _axes(graph, batch)
+    axes = _axes([*graph.input_names, *graph.output_names], batch)
+    results = [name for node in model.graph.nodes for name in node.outputs]
+    inner = _axes([name for name in results if old[name].rank == facts_of(before)[name].rank], batch)
     warnings = list(_warnings(model.graph, batch))
     for was, now in zip(before.graph.outputs, graph.outputs, strict=True):
         if was.fact.rank != now.fact.rank:
@@ -82,7 +84,7 @@ def _freed(model: Model, before: Model, size: int, name: str) -> Edited:
     freed = [port.name for port in graph.inputs if port.name in batch.placements]
     changed = counted(len(patches), "node")
     summary = f"{first_few(freed)}: batch {size} -> any; {changed} had it built in"
-    return Edited(model.with_graph(graph), summary, Batched(size, axes), tuple(warnings))
+    return Edited(model.with_graph(graph), summary, Batched(size, axes, inner), tuple(warnings))
 
 
 def _with_batch_axis_kept(model: Model, size: int) -> Model | None:
@@ -221,9 +223,9 @@ def _redeclared(graph: Graph, batch: Batch, name: str) -> Graph:
     )
 
 
-def _axes(graph: Graph, batch: Batch) -> dict[str, BatchAxis]:
+def _axes(names: Iterable[str], batch: Batch) -> dict[str, BatchAxis]:
     axes = {}
-    for name in (*graph.input_names, *graph.output_names):
+    for name in names:
         if name in batch.placements:
             repeats = batch.repeats(name)
             axes[name] = BatchAxis(batch.placements[name].axis, repeats if isinstance(repeats, int) else 1)

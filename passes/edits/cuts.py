@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import Fact, Graph, Model, Port, between, facts_of
+from onnxfix._toolkit.graph import Fact, Graph, Model, Port, between, facts_of, schemas
 from onnxfix._toolkit.passes import EditContext, Edited, Excerpt, InputError, counted, first_few
 
 
@@ -32,6 +32,10 @@ def cut(model: Model, context: EditContext) -> Edited | None:
     rest = None
     if options.rest is not None:
         rest = between(model, [*ends, *starts], last_outputs)
+        if drawn := _drawn_twice(kept, rest):
+            ends = [*kept.graph.outputs, *_ports(model, drawn, context).values()]
+            kept = between(model, starts, ends)
+            rest = between(model, [*ends, *starts], last_outputs)
         warnings += _repeated_work(kept, rest)
         kept = _with_inputs_of(rest, kept, model)
     summary = _summary(model, kept, options.start_at, options.cut_at)
@@ -103,6 +107,16 @@ def _best_known(model: Model, name: str) -> Fact:
 def _outputs_after(graph: Graph, starts: Collection[str]) -> list[Port]:
     earlier = set(graph.index.walk_back(starts)) - graph.index.downstream(starts) | set(starts)
     return [port for port in graph.outputs if port.name not in earlier]
+
+
+def _drawn_twice(kept: Model, rest: Model) -> list[str]:
+    """The random tensors that both parts need. The first part has to hand them over."""
+    drawn = []
+    for node in rest.graph.nodes:
+        inner = (each for body in node.bodies.values() for each in body.all_nodes())
+        if any(map(schemas.is_random, (node, *inner))) and any(map(kept.graph.index.producer, node.outputs)):
+            drawn += [name for name in node.outputs if name and rest.graph.index.is_read(name)]
+    return drawn
 
 
 def _repeated_work(kept: Model, rest: Model) -> list[str]:

@@ -219,10 +219,9 @@ def test_random_operators_draw_the_same_on_both_sides():
     assert apply_passes(model, opset=13).report["check"]["verdict"] == "passed"
 
 
-def test_empty_or_nan_results_are_not_called_checked():
+def test_outputs_that_are_all_nan_pass_only_part_by_part():
     result = apply_passes(parse("g (float[2,8] x) => (float[2,8] y) { z = Sub(x, x)\n y = Div(z, z) }"))
-    assert result.report["check"]["verdict"] == "unchecked"
-    assert "NOT checked" in str(result)
+    assert result.report["check"]["reason"] == "part by part, since the outputs were empty or all NaN"
 
 
 def test_a_plugin_is_reported_and_the_rewrites_behind_it_are_still_checked():
@@ -234,13 +233,8 @@ def test_a_plugin_is_reported_and_the_rewrites_behind_it_are_still_checked():
         apply_passes(model, "tensorrt")
     result = apply_passes(model, "tensorrt", allow_op="Warp")
     assert entry(result, "reflect-pad")["check"]["verdict"] == "passed"
-    assert result.report["check"] == {
-        "verdict": "unchecked",
-        "reason": "no evaluator has acme.Warp",
-        "error": None,
-        "tolerance": None,
-        "evaluators": [],
-    }
+    check = result.report["check"]
+    assert (check["verdict"], check["reason"], check["error"]) == ("unchecked", "no evaluator has acme.Warp", None)
 
 
 def test_no_verify_says_so():
