@@ -83,7 +83,7 @@ class Record:
             "after": result and describe_model(result),
             "repaired_first": bool(self.repairs),
             "passes": list(self._entries(attempt)),
-            "check": _verdict(self.whole),
+            "check": self.whole and _whole_verdict(self.whole),
             "expected": _verdict(self.expected),
             "checked_shapes": [{name: list(shape) for name, shape in shapes.items()} for shapes in self.sample_shapes],
             "confirmation": self.confirmation and self.confirmation.to_dict(),
@@ -184,6 +184,16 @@ def _verdict(verdict: Verdict | None) -> dict[str, Any] | None:
         "reason": verdict.reason or None,
         "evaluators": sorted(filter(None, verdict.evaluators)),
     }
+
+
+def _whole_verdict(verdict: Verdict) -> dict[str, Any]:
+    outputs = [
+        {"name": name, **(_verdict(each) or {}), "changed_share": each.difference and each.difference.share}
+        for name, each in verdict.outputs.items()
+    ]
+    for output in outputs:
+        del output["evaluators"]
+    return {**(_verdict(verdict) or {}), "outputs": outputs}
 
 
 def _example(region: Region, applied: Applied) -> dict[str, Any]:

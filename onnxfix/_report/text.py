@@ -70,9 +70,13 @@ def check_text(check: Report) -> str:
     return f"passed, error {check['error']:.2g} of {check['tolerance']:.2g} allowed"
 
 
+def _is_part_of(check: Report, whole: Report | None) -> bool:
+    return whole is not None and check.items() <= whole.items()
+
+
 def unchecked_notes(report: Report) -> list[str]:
     whole = report["check"]
-    checks = [(entry["name"], entry["check"]) for entry in report["passes"] if entry["check"] != whole]
+    checks = [(entry["name"], entry["check"]) for entry in report["passes"] if not _is_part_of(entry["check"], whole)]
     if whole:
         checks.append(("the whole model", whole))
     if report["rest"]:

@@ -32,8 +32,8 @@ _KINDS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", *_INTEG
 _READERS = ("ArgMax", "ArgMin", "Shape", "Size")
 _MUCH_LARGER = 1.5
 _SLOWER = (
-    "--dequantize: the target will run these parts in floats, without the speed of int8. They still round as the "
-    "quantized model did, so the float model that it was made from would be both faster and more accurate."
+    "--dequantize: the target will run these parts in floats, without the speed of int8. They keep the "
+    "quantized values, so the float model that they were made from would be both faster and more accurate."
 )
 
 
