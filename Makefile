@@ -21,6 +21,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict onnxfix passes
+	$(BIN)/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 onnxfix passes
 
 test-torch: $(VENV)/.test
 	$(BIN)/python -m pip install -q torch==2.13.0 onnxscript transformers

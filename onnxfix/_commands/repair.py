@@ -199,7 +199,9 @@ class Job:
 
         if destination:
             progress.stage("writing the model")
-            save(model, destination, accept)
+            weights = save(model, destination, accept)
+            if weights and weights.name != f"{destination.name}.data":
+                record.notes.append(f"The weights are in {weights}, since the usual name is taken.")
         else:
             accept(None)
         return model

@@ -34,8 +34,9 @@ def test_a_copy_of_an_earlier_result_keeps_its_weights(cli):
 def test_a_copy_whose_weights_are_gone_is_not_given_others(cli):
     Path(save_external(0, "out.onnx")).rename("best.onnx")
     Path("out.onnx.data").unlink()
-    assert cli(save_external(1, "in.onnx"), "out.onnx", "--no-verify")[0] == 0
-    assert not Path("out.onnx.data").exists()
+    code, said = cli(save_external(1, "in.onnx"), "out.onnx", "--no-verify")
+    (weights,) = Path().glob("out.onnx*.data")
+    assert (code, weights.name != "out.onnx.data", weights.name in said) == (0, True, True)
     assert_close(run(Path("out.onnx"), X), run(layer(1), X))
 
 
