@@ -81,6 +81,8 @@ def _restrictions(family: Family) -> str:
         why = row["why"]
         if row.get("warns"):
             why += " (only a warning)"
+        elif row.get("exact_below"):
+            why += " (where the range of the integers goes past that)"
         elif row.get("miscomputes"):
             why += ", and gives wrong results without an error"
         evidence = row.get("evidence", family.settings.get("evidence", ""))

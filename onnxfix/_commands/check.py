@@ -10,12 +10,14 @@ from typing import Any
 
 from onnxfix._commands.repair import Job
 from onnxfix._files.load import Source
+from onnxfix._graph.value_ranges import Declared
 from onnxfix._pipeline.options import Options
 from onnxfix._report.record import FORMAT_VERSION, describe_problem, describe_target
 from onnxfix._support import progress
 from onnxfix._support.errors import UnsupportedError, VerificationError
 from onnxfix._targets import catalogue
 from onnxfix._targets.objections import Problem, problems
+from onnxfix._targets.precision import PrecisionSurvey
 from onnxfix._targets.target import Target
 
 NOT_RUN_IN_FLOAT16 = "Float16 was NOT measured, as the model is large. Name this target with --target for that."
@@ -110,6 +112,9 @@ def _objections(job: Job) -> list[Problem]:
     options = job.options
     found = [Problem.of_file("faulty file", f"it is faulty as saved (the repair: {text})") for text in job.repairs]
     found += problems(job.target, replace(model, ir_version=job.loaded.ir_version), options.allow_op)
+    context = job.original.context(job.target)
+    declared = Declared(context.value_ranges, context.bounds(context.original))
+    found += PrecisionSurvey(job.target, context.original, declared).repairable_problems()
     if options.opset not in (None, model.opset):
         found.append(Problem.of_file("opset", f"the opset is {model.opset}, not {options.opset}"))
     return list(dict.fromkeys(found))

@@ -14,26 +14,14 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.edits import Namer, map_graphs
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.op_classes import QUANTIZED_WEIGHTS
 from onnxfix._graph.tensor import Tensor
 
-# The positions of each weight and its zero point.
-_WEIGHTS = {
-    "ConvInteger": [(1, 3)],
-    "MatMulInteger": [(1, 3)],
-    "QLinearConv": [(3, 5)],
-    "QLinearMatMul": [(3, 5)],
-    "com.microsoft.DynamicQuantizeLSTM": [(1, 9), (2, 11)],
-    "com.microsoft.DynamicQuantizeMatMul": [(1, 3)],
-    "com.microsoft.MatMulIntegerToFloat": [(1, 5)],
-    "com.microsoft.QAttention": [(1, 7)],
-    "com.microsoft.QGemm": [(3, 5)],
-    "com.microsoft.QLinearConv": [(3, 5)],
-}
 _OFFSET = 128
 
 
 def with_unsigned_weights(model: Model) -> Model:
-    if not any(node.kind in _WEIGHTS for node in model.graph.all_nodes()):
+    if not any(node.kind in QUANTIZED_WEIGHTS for node in model.graph.all_nodes()):
         return model
     facts = facts_of(model)
     namer = Namer.for_tensors(model.graph)
@@ -59,7 +47,7 @@ def with_unsigned_weights(model: Model) -> Model:
 
         for node in graph.nodes:
             inputs = list(node.inputs)
-            for weight, zero_point in _WEIGHTS.get(node.kind, ()):
+            for weight, zero_point in QUANTIZED_WEIGHTS.get(node.kind, ()):
                 if facts[inputs[weight]].dtype == dtypes.INT8 and facts[inputs[0]].dtype not in (0, dtypes.INT8):
                     inputs += [""] * (zero_point + 1 - len(inputs))
                     inputs[weight] = unsigned(inputs[weight])

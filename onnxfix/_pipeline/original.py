@@ -23,7 +23,7 @@ from onnxfix._pipeline.edit_checks import Reference
 from onnxfix._pipeline.edit_contract import Batched, Edit, EditContext, Edited, Excerpt
 from onnxfix._pipeline.input_specs import given_for, read_given
 from onnxfix._pipeline.options import Options
-from onnxfix._pipeline.overridable import OVERRIDING_IR_VERSION
+from onnxfix._pipeline.overridable import OVERRIDING_IR_VERSION, deciding_outputs
 from onnxfix._support import progress
 from onnxfix._support.errors import InputError, UnsupportedError, VerificationError
 from onnxfix._targets.target import Target
@@ -76,8 +76,9 @@ class Original:
     def context(self, target: Target) -> Context:
         pinned = frozenset(name for applied in self.edits for name in applied.edited.pinned)
         overridable: tuple[str, ...] = ()
-        if self.options.keep_io and self.model.ir_version >= OVERRIDING_IR_VERSION:
-            overridable = tuple(port.name for port in self.model.listed_weights)
+        if self.model.ir_version >= OVERRIDING_IR_VERSION:
+            listed = tuple(port.name for port in self.model.listed_weights)
+            overridable = listed if self.options.keep_io else deciding_outputs(self.model)
         return Context(self.options, target, self.model, self.feeds, pinned, self.given.ranges, overridable)
 
     @functools.cached_property
