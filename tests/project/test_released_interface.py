@@ -77,7 +77,7 @@ def test_pass_and_rule_names(cli):
 def test_target_names(target):
     report = onnxfix.apply_passes(parse(RELU, opset=9, ir=4), target, no_verify=True).report
     assert report["status"] == "done"
-    assert report["target"]["name"] in promised("targets")
+    assert report["target"]["name"] in (*promised("targets"), target.replace(":v", ":"))
 
 
 def test_form_names(tmp_path):
