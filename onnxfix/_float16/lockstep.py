@@ -17,7 +17,7 @@ import numpy as np
 
 from onnxfix._evaluate.crashes import guarded
 from onnxfix._evaluate.evaluator import CannotRun, Feed, RunFailed
-from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
+from onnxfix._evaluate.tolerance import MASK_SHARE, Difference, Tolerance, worst
 from onnxfix._float16.control import Both, run_loop, run_scan
 from onnxfix._float16.decisions import MAGNIFICATIONS, changes, is_decision, is_no_tie, is_often_tipped, magnified
 from onnxfix._float16.kernels import Kernels, is_single, widened
@@ -54,6 +54,8 @@ class Measurement:
     tie: str = ""
     # When counting ties: the decisions that rounding tips in many runs, by their first outputs.
     often_tipped: set[str] = field(default_factory=set)
+    # When tipping: the largest share of an integer output that changed.
+    changed_share: float = 0.0
     # When locating: the nodes at which the error first passed the tolerance.
     suspects: dict[str, str] = field(default_factory=dict)
     # The nodes that ran and gave values, by their first outputs.
@@ -169,6 +171,9 @@ class _Lockstep:
 
     def _judge(self, name: str, value: Both, place: str) -> None:
         difference = self._tolerance.compare(value.exact, value.rounded)
+        self.found.changed_share = max(self.found.changed_share, difference.share)
+        if self._tipping and 0 < difference.share <= MASK_SHARE:
+            return
         self.found.difference = worst([self.found.difference, difference])
         self.found.error = max(self.found.error, difference.error)
         if difference.exceeded:

@@ -98,6 +98,8 @@ class Findings:
         if not measured.difference.informative:
             return unchecked("the outputs were empty or all NaN on the inputs tried; pass --input-data")
         reason = f"in float16, near ties may fall the other way, as in {measured.tie}" if measured.tie else ""
+        if measured.changed_share:
+            reason = f"in float16, near ties change about {measured.changed_share:.2%} of a mask"
         return Verdict(PASSED, reason, measured.difference, measured.evaluators)
 
     def _on_hazards_left(self, model: Model) -> list[str]:

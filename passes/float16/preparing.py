@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import Model, dtypes
-from onnxfix._toolkit.numbers import WHOLE_RTOL, Tolerance
+from onnxfix._toolkit.graph import Model, Node, dtypes
+from onnxfix._toolkit.numbers import MASK_SHARE, WHOLE_RTOL, Tolerance
 from onnxfix._toolkit.passes import Context, Outcome
 from onnxfix._toolkit.simulator import Extremes, Measurement, Simulator, Stated
 from onnxfix._toolkit.targets import Problem
@@ -110,7 +110,9 @@ def _all_in_half(mitigator: Mitigator, context: Context, simulator: Simulator) -
         beyond = [hazard for hazard in search.kept.hazards if hazard.kind is not HazardKind.EPSILON]
         blockers = _blockers(beyond, far, context, f"with {' and '.join(mitigator.assumptions)}, ")
     else:
-        blockers = tuple(_near_ties(mitigator, simulator))
+        tipped = list(_with_ties_tipped(mitigator, simulator))
+        blockers = tuple(_near_tie(node, run) for nodes, run in tipped if _is_spoilt(run) for node in nodes)
+        measured = replace(measured, changed_share=max((run.changed_share for _, run in tipped), default=0.0))
     findings = Findings(mitigator, context, Kept({}, search.kept.hazards), measured, {})
     return findings.outcome(mitigator.analysis.model, blockers)
 
@@ -128,8 +130,8 @@ def _blockers(hazards: list[Hazard], measured: Measurement, context: Context, wh
     return tuple(found) or (replace(Problem.of_file("float16", why), advice=" ".join(ways)),)
 
 
-def _near_ties(mitigator: Mitigator, simulator: Simulator) -> Iterator[Problem]:
-    """The decisions that rounding often tips, where that spoils the outputs. Each operator's are tried together."""
+def _with_ties_tipped(mitigator: Mitigator, simulator: Simulator) -> Iterator[tuple[list[Node], Measurement]]:
+    """Each operator's decisions that rounding often tips, with a run in which it does."""
     model = mitigator.analysis.model
     strict = replace(simulator, tolerance=replace(simulator.tolerance, overall=False), redrawn=None)
     by_operator = collections.defaultdict(list)
@@ -137,6 +139,10 @@ def _near_ties(mitigator: Mitigator, simulator: Simulator) -> Iterator[Problem]:
         if node.result in mitigator.measured.often_tipped:
             by_operator[node.op].append(node)
     for nodes in by_operator.values():
-        if _is_spoilt(replace(strict, tipping=frozenset(node.result for node in nodes)).measure(model)):
-            why = "in float16, near ties often fall the other way here, and that changes the outputs"
-            yield from (Problem.at(node, why, f"To accept that, pass --skip {NEAR_TIES}.") for node in nodes)
+        yield nodes, replace(strict, tipping=frozenset(node.result for node in nodes)).measure(model)
+
+
+def _near_tie(node: Node, tipped: Measurement) -> Problem:
+    changed = f"{tipped.changed_share:.1%} of an output" if tipped.changed_share > MASK_SHARE else "the outputs"
+    why = f"in float16, near ties often fall the other way here, and that changes {changed}"
+    return Problem.at(node, why, f"To accept that, pass --skip {NEAR_TIES}.")

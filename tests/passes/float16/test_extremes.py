@@ -126,3 +126,10 @@ def test_the_measurement_goes_on_behind_a_comparison_with_a_scalar(npu):
 def test_what_lies_behind_an_empty_selection_stays_float32():
     body = "h = Relu(x)\n c = Greater(h, k)\n s = Compress(h, c)\n y = Exp(s)"
     assert error_when_converted(model_of("float[8] x", body, k=12.0), {"x": np.full(8, 13, np.float32)}) < 1e-2
+
+
+def test_a_measurement_that_breaks_off_is_no_success(monkeypatch):
+    monkeypatch.setattr("onnxfix._float16.control.FLOAT16_ITERATIONS", 3)
+    step = "b (int64 i, bool go, float[4] h) => (bool on, float[4] next) { on = Identity(go)\n next = Tanh(h) }"
+    with pytest.raises(onnxfix.VerificationError, match="more than 3 times"):
+        onnxfix.apply_passes(model_of("float[4] x", f"y = Loop(steps, , x) <body = {step}>", steps=5), fp16=True)

@@ -228,13 +228,21 @@ PIXELS = {"x": normal(1, 512, 32)}
 
 
 def test_a_decision_that_float16_often_tips_is_refused_until_it_is_accepted(npu):
-    model = model_of("h = MatMul(x, w)\n y = ArgMax<axis=-1>(h)", PIXELS, result="int64")
+    model = model_of("h = MatMul(x, w)\n i = ArgMax<axis=-1>(h)\n y = Gather(w, i)", PIXELS)
     with pytest.raises(
         onnxfix.UnsupportedError, match=r"(?s)ArgMax: in float16, near ties.*--skip near-ties"
     ) as raised:
         onnxfix.apply_passes(model, npu)
     assert raised.value.report["remedy"]["options"][-2:] == ["--cut-at", "h"]
-    assert ops(onnxfix.apply_passes(model, npu, skip="near-ties").model) == ["MatMul", "ArgMax"]
+    assert ops(onnxfix.apply_passes(model, npu, skip="near-ties").model) == ["MatMul", "ArgMax", "Gather"]
+
+
+def test_a_mask_is_judged_by_the_share_of_its_pixels_that_change(npu):
+    model = model_of("h = MatMul(x, w)\n y = ArgMax<axis=-1>(h)", PIXELS, result="int64")
+    assert re.search(r"0\.\d+% of a mask", str(entry(onnxfix.apply_passes(model, npu), "float16")["check"]))
+    flat = model_of("h = Add(x, k)\n y = ArgMax<axis=-1>(h)", PIXELS, result="int64", k=np.float32(200))
+    with pytest.raises(onnxfix.UnsupportedError, match=r"changes\s+\d+\.\d% of an output"):
+        onnxfix.apply_passes(flat, npu, input_data=PIXELS)
 
 
 @pytest.mark.parametrize(
