@@ -101,17 +101,21 @@ class Checker:
         self, result: Model, renamed: Mapping[str, str], dropped: Mapping[str, Any], tolerance: Tolerance
     ) -> Verdict:
         baseline = self.baseline
-        if baseline.obstacle:
+        if baseline.obstacle and has_plugins(self.original):
             return unchecked(baseline.obstacle)
 
         @functools.cache
         def parts_agree() -> bool:
             original = self.original.with_graph(rename_clear(self.original.graph, renamed)[0])
-            change = Change(Diff(original, result), tolerance, renamed)
-            (verdicts,) = self._examine([change], searches_edges=False)[1]
-            return all(verdict.state is not FAILED for verdict in verdicts)
+            # A user's pass may keep the name of an inner tensor and change its value.
+            changes = (Change(Diff(original, result, coarse), tolerance, renamed) for coarse in (False, True))
+            examined = (self._examine([change], searches_edges=False)[1][0] for change in changes)
+            return any(all(verdict.state is not FAILED for verdict in verdicts) for verdicts in examined)
 
         def check() -> Verdict:
+            if baseline.obstacle:
+                reason = f"part by part, since the whole cannot be run: {baseline.obstacle}"
+                return Verdict(PASSED, reason) if parts_agree() else Verdict(FAILED, "a part of it differs")
             overall = tolerance.after(computed_types(self.original))
             pair = ModelPair(self.original, result, renamed, overall, self._seconds, parts_agree)
             verdict = pair.check(baseline.samples, dropped)

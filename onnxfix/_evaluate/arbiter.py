@@ -20,8 +20,8 @@ from onnxfix._graph.ir import Model, Node
 NEAR_FLOAT64 = "as near to a run in float64 as the original is"
 # Past this error, two results differ in what they compute, whichever of them is right.
 _LARGEST_ROUNDING = 0.05
-# Two roundings of one sum are seldom further apart in size than this.
-_MARGIN = 3
+# Two ways to round one function, such as a recurrence, are seldom further apart in error than this factor.
+_MARGIN = 10
 # The reference evaluator has every operator in float64, and is slow.
 _REFERENCE_ELEMENTS = 1 << 20
 _MOST_WEIGHT_BYTES = 1 << 30

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxfix._evaluate.compare import Comparison
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed, quantizes_activations
 from onnxfix._evaluate.near_ties import at_near_ties
 from onnxfix._evaluate.tolerance import Tolerance
 from onnxfix._graph import dtypes
@@ -75,7 +75,7 @@ def is_within_noise(model: Model, feed: Feed, comparison: Comparison, seconds: f
     tolerance = comparison.tolerance
     tied = at_near_ties(model, feed, comparison, seconds)
     wrong = {i: (comparison.want[i], comparison.got[i]) for i in comparison.wrong if comparison.names[i] not in tied}
-    if not wrong:
+    if not wrong or _is_as_hinted(model, feed, comparison, seconds):
         return True
     precision = max((dtype for dtype in (dtypes.FLOAT, *tolerance.through) if dtype in _NOISE), key=_NOISE.__getitem__)
     noisy, phase = _with_noise(model, precision, _decided_exactly(model, feed, precision))
@@ -87,6 +87,13 @@ def is_within_noise(model: Model, feed: Feed, comparison: Comparison, seconds: f
             if all(_within(*pair, [results[i] for results in draws], tolerance) for i, pair in wrong.items()):
                 return True
     return False
+
+
+def _is_as_hinted(model: Model, feed: Feed, comparison: Comparison, seconds: float | None) -> bool:
+    """Whether the runtime rounded activations to int8, as the model lets it."""
+    if not any(map(quantizes_activations, model.graph.all_nodes())):
+        return False
+    return not replace(comparison, want=Evaluator(model, seconds, takes_hints=True).run(feed)).wrong
 
 
 def _within(want: Any, got: Any, draws: Sequence[Any], tolerance: Tolerance) -> bool:

@@ -31,6 +31,8 @@ from onnxfix._pipeline.input_specs import given_for
 
 # How many elements of inner tensors to compare, for one run of the original.
 _INNER_ELEMENTS = 1 << 22
+# An inner tensor may be a small difference of large ones, while a batch that leaks into it is no small error.
+_INNER_SLACK = 10
 
 
 def check_batched(
@@ -38,6 +40,8 @@ def check_batched(
 ) -> Verdict:
     before = _without_chance(before)
     after = _without_chance(after)
+    if any(node.op == "Multinomial" for node in before.graph.all_nodes()):
+        return unchecked("Multinomial draws other numbers for another batch")
     static = _with_batch(before, batched)
     decided = _decided(static, batched)
     inner = _telling(static, after, batched, decided)
@@ -101,7 +105,7 @@ def _compare(
                 return missed.only([position]).failure()
             # The outputs show the order of the samples. Inside, only their values matter.
             want, got = (np.sort(side[position], None) for side in (missed.want, missed.got))
-            if (difference := tolerance.compare(want, got)).exceeded:
+            if (difference := replace(tolerance, slack=_INNER_SLACK).compare(want, got)).exceeded:
                 node = graph.index.producer(name)
                 assert node
                 return Verdict(FAILED, f"the result {name!r} of {node.op} {node.label!r}: {difference}", difference)
@@ -114,6 +118,7 @@ def _without_chance(model: Model) -> Model:
     """Random operators draw other numbers for another batch, so each gives one typical number instead."""
 
     def fixed(node: Node) -> Node:
+        dtype = facts_of(model)[node.result].dtype
         if node.op == "Dropout":
             return replace(node, inputs=node.inputs[:1])
         if node.op.startswith("RandomNormal"):
@@ -121,8 +126,10 @@ def _without_chance(model: Model) -> Model:
         if node.op.startswith("RandomUniform"):
             middle = (node.attrs.get("low", 0.0) + node.attrs.get("high", 1.0)) / 2
             return node.with_attrs(low=middle, high=middle)
+        if node.op == "Multinomial" and node.attrs.get("sample_size", 1) == 1 and dtype == dtypes.INT64:
+            return replace(node, op="ArgMax", attrs={"axis": 1})
         if node.op == "Bernoulli":
-            return replace(node, op="Cast", attrs={"to": facts_of(model)[node.result].dtype})
+            return replace(node, op="Cast", attrs={"to": dtype})
         return node
 
     if not any(map(schemas.is_random, model.graph.all_nodes())):

@@ -177,12 +177,12 @@ def test_with_no_other_rule_the_node_is_a_blocker(wrong_hard_swish):
 def test_a_probe_that_kills_onnxruntime_is_one_that_it_does_not_take(monkeypatch):
     real_run = onnxruntime.InferenceSession.run
 
-    def run(session, names, feed):
+    def run(session, names, feed, *options):
         is_empty = any(value.shape[:1] == (0,) for value in feed.values())
         has_nan = any(np.isnan(value).any() for value in feed.values())
         if is_empty or (has_nan and b"PRelu" in session._model_bytes):
             os.kill(os.getpid(), signal.SIGKILL)
-        return real_run(session, names, feed)
+        return real_run(session, names, feed, *options)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
     assert (

@@ -54,6 +54,15 @@ def test_a_rewrite_that_is_nearer_to_float64_than_the_original_passes():
     assert np.abs(run(result.model, x)[0][0] @ [1, 1j] - exact).max() < 1e-4
 
 
+def test_an_unrolled_gru_may_round_otherwise():
+    text = """g (float[12,2,64] x) => (float[12,1,2,64] y) {
+        y = GRU<hidden_size = 64, activations = ["Sigmoid", "Tanh"]>(x, w, r, b) }"""
+    model = parse(text, w=normal(1, 192, 64), r=normal(1, 192, 64, seed=1), b=normal(1, 384))
+    result = apply_passes(model, "opencv:5.1", no_confirm=True).model
+    x = normal(12, 2, 64)
+    assert "GRU" not in ops(result) and np.allclose(run(result, x)[0], run(model, x)[0], atol=5e-3)
+
+
 def test_a_small_fault_is_not_taken_for_rounding():
     def enlarge(graph):
         graph.nodes[0].inputs[1].values = np.array(3.003, np.float32)
