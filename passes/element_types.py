@@ -60,7 +60,9 @@ def with_carrier_types(model: Model, context: Context) -> Outcome | None:
     at_ports = with_port_types(carried, context, narrowed)
     poles = _at_poles(users.get(dtypes.DOUBLE, []), context)
     blockers = tuple(Problem.at(node, _AT_A_POLE, _NARROWING_ANYWAY) for node in poles)
-    blockers += (*survey.integer_problems(), *(() if _is_asked_for(context) else survey.float64_problems()))
+    blockers += tuple(survey.integer_problems())
+    if not _is_asked_for(context):
+        blockers += tuple(survey.float64_problems(f"If 7 digits are enough, pass --passes {NAME},default."))
     if not context.allows(Interface.RETYPE):
         blockers += tuple(_kept_too_wide(name, dtype, context.target.title) for name, dtype in narrowed.items())
     if not carriers and not at_ports.changes:

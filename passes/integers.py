@@ -1,4 +1,4 @@
-"""Integers that outgrow what the target holds: correct its divisions, and refuse what no rewrite helps."""
+"""Integers that outgrow what the target holds: correct what it does in floats, and refuse what no rewrite helps."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from onnxfix._toolkit.passes import Context, Editor, Outcome, Part, Patch, Rewri
 from onnxfix._toolkit.precision import CORRECTED, Declared, PrecisionSurvey
 from onnxfix._toolkit.rules import Condition, Outputs, Value, applies
 from onnxfix._toolkit.targets import Problem
+
+from .lower.math.logic import where_of_integers
 
 
 def survey_of(model: Model, context: Context) -> PrecisionSurvey:
@@ -25,15 +27,16 @@ def broken_conditions(model: Model, rewrites: Sequence[tuple[Node, Patch]], cont
             yield from survey.beyond(nodes, bound, why)
 
 
-def with_exact_divisions(model: Model, context: Context, name: str) -> Outcome | None:
-    """For a target that divides integers as floats, and multiplies and subtracts them exactly."""
-    inexact = {node.result for node, _ in survey_of(model, context).inexact_divisions()}
+def with_corrections(model: Model, context: Context, name: str) -> Outcome | None:
+    """For a target that divides or selects integers as floats, and multiplies and subtracts them exactly."""
+    inexact = {node.result for node, _ in survey_of(model, context).correctable()}
     if not inexact:
         return None
 
     def correct(g: Editor) -> Outputs:
         applies(g.node.result in inexact)
-        result = _corrected(g, *map(g.value, g.node.inputs))
+        operands = [g.value(name) for name in g.node.inputs]
+        result = where_of_integers(g, operands) if g.node.op == "Where" else _divided(g, *operands)
         g.nodes = [node.with_marks([CORRECTED]) for node in g.nodes]
         return [result]
 
@@ -42,11 +45,11 @@ def with_exact_divisions(model: Model, context: Context, name: str) -> Outcome |
     rewritten = rewriter.finish([model.opset, *richer_opsets(model, context.target)])
     if rewritten is None:
         return None
-    summary = f"corrected {tally(node.op for node in rewritten.replaced)} by the remainder"
+    summary = f"{tally(node.op for node in rewritten.replaced)} -> integer arithmetic that the target does exactly"
     return Outcome(rewritten.model, parts=(Part(name, summary, frozenset(inexact), rewritten.caveats),))
 
 
-def _corrected(g: Editor, a: Value, b: Value) -> Value:
+def _divided(g: Editor, a: Value, b: Value) -> Value:
     dtype = a.dtype
     if dtype in dtypes.UNSIGNED:
         g.exact_for(Condition.INTEGERS_BELOW_2_31)

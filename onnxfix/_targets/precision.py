@@ -18,8 +18,8 @@ from onnxfix._targets.objections import Problem
 from onnxfix._targets.subject import Subject
 from onnxfix._targets.target import Restriction, Target
 
-# The mark on the nodes of a division that corrects its own result.
-CORRECTED = "corrected_division"
+# The mark on the nodes of a rewrite that is exact although the target computes some of them in floats.
+CORRECTED = "corrected"
 _INT32_LIMIT = 1 << 31
 _WIDE_INTEGERS = frozenset({dtypes.INT32, dtypes.INT64, dtypes.UINT32, dtypes.UINT64})
 # An input without a range is taken to leave this factor of room below a limit.
@@ -28,6 +28,8 @@ _HEADROOM = 1 << 9
 _LARGE = 1 << 28
 # From here on float32 has steps of 1/8, and a difference of two such numbers is mostly rounding.
 _COARSE = 1 << 20
+# From here on float32 takes neighbouring whole numbers for equal.
+_WHOLE_NUMBERS_END = 1 << 24
 # Larger constants are masks, whose digits do not matter.
 _MASKS_FROM = 2.0**64
 _BY_LAST_DIGITS = op_classes.operators("BitShift BitwiseAnd BitwiseOr BitwiseXor Mod")
@@ -83,18 +85,18 @@ class PrecisionSurvey:
                 extent = "can be larger" if reached.is_assumed else f"reach {reached.magnitude:.2g}"
                 yield Problem.at(node, f"{why}, and the values here {extent}", _advice(reached))
 
-    def inexact_divisions(self) -> list[tuple[Node, Restriction]]:
+    def correctable(self) -> list[tuple[Node, Restriction]]:
         """A correction refuses nothing, so here an input without a range may be as large as int32."""
         return [
             (node, limit)
             for limit in self._limits
             for node in self._under(limit)
             if _is_correctable(node, limit)
-            and any(self._ranges(_INT32_LIMIT)[name].magnitude >= limit.exact_below for name in node.inputs)
+            and any(self._ranges(_INT32_LIMIT).operand(node, x).magnitude >= limit.exact_below for x in node.inputs)
         ]
 
     def repairable_problems(self) -> Iterator[Problem]:
-        for node, limit in self.inexact_divisions():
+        for node, limit in self.correctable():
             yield Problem.at(node, f"{self._target.title} {limit.why}")
         for name, dtype in self.narrowed_inputs().items():
             yield Problem(f"input {name}", "", f"{self._target.title} holds it as {dtypes.name(dtype)}")
@@ -118,8 +120,11 @@ class PrecisionSurvey:
         ranges = self._ranges(_LARGE)
         return bool(ranges[name].inputs and uses_of(name, self._model, ranges) & harmful)
 
-    def float64_problems(self) -> Iterator[Problem]:
-        """The nodes that need the digits which float32 drops, such as a difference of two times."""
+    def float64_problems(self, anyway: str) -> Iterator[Problem]:
+        """The nodes that need the digits which float32 drops, such as a difference of two times.
+
+        `anyway` tells the user how to narrow them all the same.
+        """
         target = self._target
         if dtypes.DOUBLE not in target.absent_types | target.narrowed_types:
             return
@@ -127,23 +132,26 @@ class PrecisionSurvey:
             is_double = bool(node.inputs) and self._facts[node.inputs[0]].dtype == dtypes.DOUBLE
             if is_double and (reached := self._losing_digits(node)):
                 why = f"{target.title} computes float64 with 32 bits, and large values would lose their digits here"
-                yield Problem.at(node, why, _advice(reached))
+                yield Problem.at(node, why, f"{_advice(reached)} {anyway}")
 
     def _losing_digits(self, node: Node) -> Interval | None:
         is_to_integers = node.kind == "Cast" and node.attrs["to"] in dtypes.INTEGERS
         if node.kind in _PERIODIC or is_to_integers:
             x = self._ranges(_COARSE // _HEADROOM)[node.inputs[0]]
             return x if x.magnitude >= _COARSE and (x.inputs or not x.is_assumed) else None
-        if node.kind not in ("Add", "Mod", "Sub"):
+        if node.kind not in op_classes.ORDERINGS | {"Add", "Mod", "Sub"}:
             return None
         a, b = (self._ranges(_LARGE)[name] for name in node.inputs)
         if node.kind == "Mod":
             return a if a.magnitude >= _COARSE and not b.inputs else None
-        if node.kind == "Add" and a.inputs and b.inputs:
+        readers = self._model.graph.index.readers(node.result)
+        is_softmax = a.inputs and a.inputs == b.inputs and any(reader.kind == "Exp" for reader in readers)
+        if is_softmax or (node.kind == "Add" and a.inputs and b.inputs):
             return None
-        low, high = (b.low, b.high) if node.kind == "Sub" else (-b.high, -b.low)
+        low, high = (-b.high, -b.low) if node.kind == "Add" else (b.low, b.high)
         cancelled = max(min(a.high, high), min(-a.low, -low))
-        if cancelled < _COARSE or max(a.magnitude, b.magnitude) >= _MASKS_FROM:
+        least = _WHOLE_NUMBERS_END if node.kind in op_classes.ORDERINGS else _COARSE
+        if cancelled < least or max(a.magnitude, b.magnitude) >= _MASKS_FROM:
             return None
         return Interval(-cancelled, cancelled, inputs=a.inputs | b.inputs)
 
@@ -175,7 +183,8 @@ class PrecisionSurvey:
         if node.kind in _BY_LAST_DIGITS:
             is_hashed = len(free) < len(read) or any(each.magnitude > _LARGE for each in free)
             return free if is_hashed else []
-        return free if len(free) == 2 and self._facts[operands[0]].dtype == dtypes.INT64 else []
+        are_two_ids = len(free) == len(set(operands)) == 2 and self._facts[operands[0]].dtype == dtypes.INT64
+        return free if are_two_ids else []
 
 
 def _slack(limit: int) -> int:
@@ -184,7 +193,7 @@ def _slack(limit: int) -> int:
 
 
 def _is_correctable(node: Node, limit: Restriction) -> bool:
-    return limit.rewrite and node.kind in ("Div", "Mod")
+    return limit.rewrite and node.kind in ("Div", "Mod", "Where")
 
 
 def _advice(reached: Interval) -> str:

@@ -169,6 +169,14 @@ def test_a_division_is_exact_for_all_of_int32(step, openvino):
     np.testing.assert_array_equal(outputs(openvino, repaired(model), x, z)[0], want)
 
 
+def test_a_selection_keeps_the_digits_of_large_integers(openvino):
+    body = "c = Less(x, z)  p = Greater(x, zero)  b = And(c, p)  y = Where(b, x, z)"
+    model = parse(f"g (int64[n] x, int64[n] z) => (int64[n] y) {{ {body} }}", zero=0)
+    inputs = np.array([2**30 + 1, -5, 2**24 + 3] * 9), np.array([2**30 + 2, 2**29 + 1, 7] * 9)
+    assert not np.array_equal(outputs(openvino, model, *inputs), run(model, *inputs))
+    np.testing.assert_array_equal(outputs(openvino, repaired(model), *inputs), run(model, *inputs))
+
+
 @pytest.mark.parametrize("step", ["Relu(x)", "Max(x, x, fill)", "Clip(x, fill)", "HardSigmoid(x)", "Celu(x)"])
 def test_a_missing_value_is_still_found_behind_an_activation(step, openvino):
     body = f"r = {step}  s = Neg(r)  gap = IsNaN(s)  y = Where(gap, fill, s)"
