@@ -59,7 +59,10 @@ def float_mod(g: Builder, x: Value, b: Value, fmod: int) -> Value:
     applies(x.dtype in dtypes.FLOATS)
     if b.known is None or (np.abs(np.frexp(b.known.astype(np.float64))[0]) != 0.5).any():
         g.exact_for(Condition.MODERATE)
-        g.warn("Mod of floats is computed from the quotient, so it loses as many digits as the quotient has.")
+        g.warn(
+            f"Mod {g.node.label!r} is computed from its quotient, and loses as many digits as that has. "
+            "If the quotient can pass 10,000, take the remainder outside the model."
+        )
     if b.known is None:
         g.exact_for(Condition.NOT_TINY)
     a = widened(x)

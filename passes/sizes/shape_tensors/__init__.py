@@ -33,13 +33,12 @@ def restate_size_arithmetic(model: Model, context: Context) -> Outcome | None:
     rewriter.rewrite_each(restater.rewrite)
     if not (rewritten := rewriter.finish()):
         return None
-    warnings = []
+    summary = f"restated {counted(len(rewritten.replaced), 'size')}"
     conditions = {}
     if bound := restater.integers.exact_below:
-        warnings.append(f"Sizes that were computed in floats now use integers. They are the same below {bound:,}.")
+        summary += f"; integers replace floats, and give the same sizes below {bound:,}"
         conditions = {node.result: frozenset([Condition.INTEGERS_BELOW_2_24]) for node in rewritten.replaced}
-    summary = f"restated {counted(len(rewritten.replaced), 'size')}"
-    return Outcome(rewritten.model, summary, tuple(warnings), caveats=Caveats(conditions))
+    return Outcome(rewritten.model, summary, caveats=Caveats(conditions))
 
 
 class _Restater:

@@ -59,10 +59,9 @@ def test_only_a_reshape_that_cannot_be_lined_up_copies_its_input():
     assert "Tile" in ops(assert_exact(flattened, 13, None, [normal(2, 4, 3, 5)], [normal(2, 4, 3, 0)]))
 
 
-def test_the_models_own_allowzero_is_dropped_with_a_condition_only_where_it_can_matter():
+def test_the_models_own_allowzero_is_dropped_without_a_condition():
     text = "g (float[k] x, float[a,b] z) => (float[a,b] y) { s = Shape(z) y = Reshape<allowzero=1>(x, s) }"
-    new, conditions = rewritten(parse(text), 13)
-    assert (ops(new), conditions) == (["Shape", "Reshape"], {Condition.NOT_EMPTY})
+    assert rewritten(parse(text), 13)[1] == set()
     assert_exact(parse(text), 13, "reshape-without-allowzero", [normal(6), normal(2, 3)], [normal(0), normal(2, 0)])
     assert_exact(parse(text.replace("a,b", "3,b")), 13, None, [normal(6), normal(3, 2)], [normal(0), normal(3, 0)])
 

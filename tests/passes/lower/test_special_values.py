@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, normal, ops, parse, run
 
-from onnxfix import apply_passes
+from onnxfix import UnsupportedError, apply_passes
 
 
 @pytest.mark.parametrize("parts", ["one, s", "columns, one, rows"])
@@ -45,3 +45,12 @@ def test_a_spelled_out_resize_leaves_infinities_where_they_stand(sizes):
     mask[..., 1:3, 2:4] = -np.inf
     assert "Resize" not in ops(result)
     np.testing.assert_array_equal(*(run(each, mask, np.array([1, 1, *sizes])) for each in (result, model)))
+
+
+def test_a_form_that_needs_elements_is_not_used_behind_a_selection(tmp_path):
+    text = """g (float[n,m] x) => (int64[?,?,?] y) { found = NonZero(x)  count = Shape<start=1>(found)
+        t = Concat<axis=0>(one, two, count)  s = Abs(t)  y = Reshape<allowzero=1>(found, s) }"""
+    target = tmp_path / "plain.toml"
+    target.write_text('max_opset = 13\noperators = "Abs Concat NonZero Reshape Shape Slice"')
+    with pytest.raises(UnsupportedError, match=r"NonZero .* finds nothing"):
+        apply_passes(parse(text, one=[1], two=[2]), target)

@@ -273,7 +273,7 @@ def test_a_packed_table(dtype):
 
 def test_the_flag_changes_nothing_that_the_target_takes():
     model = static()
-    assert ops(apply_passes(model, "onnxruntime", dequantize=True).model) == ops(model)
+    assert ops(apply_passes(model, "onnxruntime:vnni", dequantize=True).model) == ops(model)
 
 
 @pytest.mark.parametrize("zero_points", ["", ", x_zero, w_zero"])
