@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxfix._graph import op_classes, symbolic
+from onnxfix._graph import dtypes, op_classes, symbolic, values
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
 
 # An input's name and one of its axes.
@@ -29,6 +31,14 @@ class _Equal(NamedTuple):
     against: int | None = None
 
 
+class SizeLink(NamedTuple):
+    """A size in terms of the names that the inputs declare."""
+
+    formula: Size
+    # Whether the model would run with another size too, at least where the formula is 1.
+    broadcasts: bool = False
+
+
 class SizeConstraints:
     """What a graph demands of its inputs' dynamic sizes.
 
@@ -41,10 +51,14 @@ class SizeConstraints:
         self._steps: dict[Dim, int] = {}
         self._leaders: dict[Dim, Dim] = {}
         self._ranks: dict[str, int] = {}
+        self._links: dict[Dim, dict[SizeLink, None]] = collections.defaultdict(dict)
+        self._index = model.graph.index
+        self._declared = {port.name: port.fact.shape for port in model.graph.inputs}
         dynamic = [port.name for port in model.graph.inputs if port.fact.static_shape is None]
         self._symbols = {
             size for name in dynamic for size in self._facts[name].shape or () if symbolic.is_symbolic(size)
         }
+        self._names = {name for size in self._symbols if isinstance(name := symbolic.by_name(size), str)}
         for node in model.graph.all_nodes() if dynamic else ():
             self._note(Operands(node, self._facts))
 
@@ -63,6 +77,18 @@ class SizeConstraints:
     def symbol(self, name: str, axis: int) -> Dim:
         """The same for axes that the graph needs equal."""
         return self._leader(self._own_symbol(name, axis))
+
+    def links(self, name: str, axis: int) -> list[SizeLink]:
+        """What the axis follows from: its declaration, such as "past + new", and then what the graph demands."""
+        size = (self._declared[name] or [None] * (axis + 1))[axis]
+        formula = symbolic.computed(Size.of, Size.parse(size)) if isinstance(size, str) else None
+        declared = [SizeLink(formula)] if isinstance(formula, Size) else []
+        return [*declared, *self._links.get(symbolic.by_name(self._own_symbol(name, axis)), ())]
+
+    def formula(self, name: str, axis: int) -> Size | None:
+        """For an axis that is more than equal to another."""
+        formulas = (link.formula for link in self.links(name, axis))
+        return next((formula for formula in formulas if isinstance(symbolic.as_dim(formula), Size)), None)
 
     def _own_symbol(self, name: str, axis: int) -> Dim:
         shape = self._facts[name].shape
@@ -83,11 +109,39 @@ class SizeConstraints:
                     self._sizes.setdefault(self._leader(own), demand.size)
             elif own in self._symbols and demand.size in self._symbols:
                 self._join(self._leader(own), self._leader(demand.size))
+            self._solve(own, demand.size, broadcasts=demand.against is not None)
+        for own, size, broadcasts in self._lengths(node):
+            self._solve(own, size, broadcasts)
         for axis, step in _steps(node):
             symbol = _size_at(node.input(0), axis)
             self._steps[symbol] = math.lcm(step, self._steps.get(symbol, 1))
         if node.node.op in ("Conv", "ConvTranspose") and node.input(1).rank:
             self._ranks[node.node.inputs[0]] = node.input(1).rank or 0
+
+    def _lengths(self, node: Operands) -> Iterator[tuple[Dim, Dim, bool]]:
+        """Sizes that a decoder needs equal, though they are no two axes of one node."""
+        if node.node.op == "GroupQueryAttention" and len(node.node.inputs) > 6:
+            total = values.elements(node.input(6))
+            longest = None if total is None else total.flat[0]
+            yield longest, symbolic.total([_size_at(node.input(3), 2), _size_at(node.input(0), 1)]), False
+        elif node.node.kind == "Gather":
+            source = self._index.producer(node.node.inputs[1])
+            if source and source.kind == "Range" and _is_counting(Operands(source, self._facts)):
+                axis = _size_at(node.input(0), node.get("axis", 0))
+                # An input that is read at every position so far is a mask. Any other tensor may be a longer table.
+                if node.input(0).dtype == dtypes.BOOL:
+                    yield axis, _size_at(node.input(1), 0), True
+
+    def _solve(self, first: Dim, second: Dim, broadcasts: bool) -> None:
+        """Link each input's size for which `first == second` can be solved."""
+        if first == second or not (symbolic.is_symbolic(first) and symbolic.is_symbolic(second)):
+            return
+        gap = symbolic.by_name(symbolic.computed(Size.__sub__, first, second))
+        for atom in Size.of(gap).atoms if symbolic.is_symbolic(gap) else ():
+            unknown = Size.of(atom)
+            for rest in (unknown - Size.of(gap or 0), unknown + Size.of(gap or 0)):
+                if rest.atoms and rest.atoms <= self._names - {atom} and rest.least >= 0:
+                    self._links[symbolic.as_dim(unknown)][SizeLink(rest, broadcasts)] = None
 
     def _join(self, first: Dim, second: Dim) -> None:
         if first == second:
@@ -102,6 +156,11 @@ def _size_at(fact: Fact, axis: int) -> Dim:
     return shape[axis] if -len(shape) <= axis < len(shape) else None
 
 
+def _is_counting(span: Operands) -> bool:
+    """Whether a Range is 0, 1, 2 and so on."""
+    return [fact.tensor and fact.tensor.array.item() for fact in (span.input(0), span.input(2))] == [0, 1]
+
+
 def _equalities(node: Operands) -> Iterator[_Equal]:
     op = node.node.op
     if len(node.node.inputs) < 2:
@@ -114,6 +173,11 @@ def _equalities(node: Operands) -> Iterator[_Equal]:
         yield from _both_ways(node, 0 if node.get("transA") else -1, -1 if node.get("transB") else 0)
     elif op in ("MatMul", "MatMulInteger"):
         yield from _both_ways(node, -1, 0 if node.input(1).rank == 1 else -2)
+    elif node.node.kind == "Attention":
+        yield from _in_attention(node)
+    elif op == "GroupQueryAttention":
+        yield from (_Equal(index, 0, _size_at(node.input(0), 0)) for index in (3, 4) if index < len(node.node.inputs))
+        yield from _same_length(node, 3, 4)
     elif weight := node.input(1).static_shape:
         yield from _from_weight(node, weight)
 
@@ -121,6 +185,21 @@ def _equalities(node: Operands) -> Iterator[_Equal]:
 def _both_ways(node: Operands, first_axis: int, second_axis: int) -> Iterator[_Equal]:
     yield _Equal(0, first_axis, _size_at(node.input(1), second_axis))
     yield _Equal(1, second_axis, _size_at(node.input(0), first_axis))
+
+
+def _same_length(node: Operands, key: int, value: int) -> Iterator[_Equal]:
+    if value < len(node.node.inputs):
+        yield _Equal(value, -2, _size_at(node.input(key), -2))
+
+
+def _in_attention(node: Operands) -> Iterator[_Equal]:
+    yield from _same_length(node, 1, 2)
+    yield from _same_length(node, 4, 5)
+    if node.given("attn_mask"):
+        earlier = _size_at(node.input(4), 2) if node.given("past_key") else 0
+        yield _Equal(3, -1, symbolic.total([earlier, _size_at(node.input(1), -2)]), against=1)
+        if node.input(3).rank == 4 and (batch := _size_at(node.input(0), 0)) != 1:
+            yield _Equal(3, 0, batch, against=0)
 
 
 def _broadcasts(node: Operands) -> Iterator[_Equal]:

@@ -10,11 +10,10 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxfix._graph import symbolic
 from onnxfix._graph.ir import Port
-from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
 from onnxfix._inputs.constraints import SizeConstraints
+from onnxfix._inputs.following import value_of
 
 Shapes = dict[str, tuple[int, ...]]
 # By input: the smallest and the largest shape.
@@ -98,7 +97,7 @@ class Chooser:
     def _turn(self, place: tuple[Port, int]) -> tuple[bool, bool]:
         """Demanded sizes come first, since others may share them. One such as "past + sequence" follows from those."""
         port, axis = place
-        return self._demanded(port, axis) is None, _is_formula(self._declared(port)[axis])
+        return self._demanded(port, axis) is None, self._demands.formula(port.name, axis) is not None
 
     @property
     def has_choice(self) -> bool:
@@ -131,7 +130,7 @@ class Chooser:
         for port, axis in self._open:
             declared = self._declared(port)[axis]
             identity = self._identity(plan.tie, port, axis)
-            size = self._demanded(port, axis) or _value_of_formula(declared, by_name)
+            size = self._demanded(port, axis) or self._following(port, axis, by_name)
             if size is None:
                 size = chosen[identity] if identity in chosen else self._offered(offers, port, axis, identity)
             size = self._within_range(port.name, axis, size)
@@ -170,6 +169,13 @@ class Chooser:
 
     def _demanded(self, port: Port, axis: int) -> int | None:
         return self._demands.size(port.name, axis, len(self._declared(port)))
+
+    def _following(self, port: Port, axis: int, known: Mapping[Dim, int]) -> int | None:
+        """A size that the graph only broadcasts against another is left to the plan."""
+        links = self._demands.links(port.name, axis)
+        formula = self._demands.formula(port.name, axis)
+        formulas = [formula] if formula else [link.formula for link in links if not link.broadcasts]
+        return next((value for each in formulas if (value := value_of(each, known)) is not None), None)
 
     def _identity(self, tie: Tie, port: Port, axis: int) -> Hashable:
         """The same for the axes that get one size."""
@@ -229,15 +235,3 @@ class _Offers:
 
 def _is_image(shape: Sequence[Dim]) -> bool:
     return len(shape) > 3 and sum(not isinstance(size, int) for size in shape[1:]) > 1
-
-
-def _is_formula(size: Dim) -> bool:
-    return isinstance(size, str) and isinstance(symbolic.computed(Size.of, Size.parse(size)), Size)
-
-
-def _value_of_formula(size: Dim, known: Mapping[Dim, int]) -> int | None:
-    """The value of a declared size such as "2*h + 1", once its names have sizes."""
-    if not (isinstance(size, str) and _is_formula(size)):
-        return None
-    value = symbolic.computed(lambda formula: formula.substituted(known.get), Size.parse(size))
-    return value if isinstance(value, int) and value >= 0 else None
