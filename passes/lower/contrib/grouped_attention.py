@@ -96,7 +96,7 @@ _ANGLES = (weights(12, 8), weights(12, 8) / 2)
     _case(2, 3, 5, smooth_softmax=1),
     _case(1, 4, 5, 5, more=(None, None, None, F32(2, 1, 1, 5), weights(4))),
     Case(F32(1, 3, 64), None, None, None, None, *_lengths(3), num_heads=2, kv_num_heads=1, outputs=3, static=True),
-    conditions=[Condition.FINITE],
+    conditions=[Condition.FINITE, Condition.MODERATE],
 )
 def group_query_attention(
     g: Builder,
@@ -130,6 +130,7 @@ def group_query_attention(
     if do_rotary:
         require(cos and sin, "it has no angles to rotate by")
         assert cos
+        g.exact_for(Condition.MODERATE)  # A query and a key that turn together cancel, all but their rounding.
         turning = {"interleaved": rotary_interleaved, "rotary_embedding_dim": 2 * cos.size(1)}
         q, k = (g.RotaryEmbedding(part, cos, sin, positions or time.positions, **turning) for part in (q, k))
     present_key = k = _updated(g, past_key, k, time)
