@@ -8,7 +8,7 @@ from .cleanup.functions import inline_functions
 from .cleanup.no_ops import remove_dead_code, remove_identities
 from .cleanup.omitted_inputs import drop_omitted_inputs
 from .cleanup.simplify import simplify
-from .edits import cut, fix_sizes, free_batch
+from .edits import cut, fix_sizes, fix_values, free_batch
 from .float16 import NEAR_TIES, prepare_for_float16
 from .interface.class_scores import unzip_class_scores
 from .interface.finishing import finish
@@ -29,6 +29,7 @@ import_all(f"{__name__}.opset")
 _EDITS = (
     Edit("dynamic-batch", free_batch, may_wait=True),
     Edit("fix-shape", fix_sizes, may_wait=True),
+    Edit("fix-value", fix_values, may_wait=True),
     Edit("cut", cut),
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
@@ -178,7 +179,7 @@ class Job:
         if options.confirm:
             self._attempt_and_confirm()
         else:
-            self._check_expected()
+            self._check_source()
             if not self.attempt(self.target) and asking.is_wanted(options, self.target):
                 self._confirm_if_at_hand()
         self._settle_blockers()
@@ -214,7 +215,7 @@ class Job:
             self.target = self.record.target = runtime.target
             _require_possible_opset(self.options.opset, self.target)
             runtime.use = self._use
-            self._check_expected()
+            self._check_source()
             blockers = self.attempt(self.target)
             if self.options.allow_partial or not blockers:
                 self.record.confirmation = confirm(runtime, self)
@@ -259,12 +260,16 @@ class Job:
 
         save(rest.model, Path(self.record.rest_path), accept)
 
-    def _check_expected(self) -> None:
+    def _check_source(self) -> None:
         if self.options.expected is not None:
             verdict = self.original.check_expected()
             self.record.expected = verdict
             if verdict.state == FAILED:
                 raise VerificationError(f"The model does not give the outputs in --expected: {verdict.reason}.")
+        elif self.repairs and self._checker:
+            with contextlib.suppress(UnsupportedError, VerificationError):  # An invalid file is no baseline.
+                require_valid(self.loaded)
+                self.record.repair_check = self.original.check_repair(self.loaded)
 
     def attempt(self, target: Target) -> list[Problem]:
         """Repair the model afresh for this target, with the check. Returns the blockers."""

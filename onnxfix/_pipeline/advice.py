@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onnxfix._graph import dtypes
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Port
 from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.blocker_cut import ends_before_blockers
@@ -83,7 +85,8 @@ class Advice:
         self._hows: list[str] = []
         self._trials: dict[str, tuple[Original, list[Problem]] | None] = {}
         progress.stage("trying what would help")
-        for cures in (self._dequantizing, self._fewer_limits, self._static_sizes, self._fewer_outputs):
+        kinds = (self._dequantizing, self._fewer_limits, self._fixed_switches, self._static_sizes, self._fewer_outputs)
+        for cures in kinds:
             for cure in cures():
                 self._take_if_it_helps(cure)
         if self._left:
@@ -143,6 +146,13 @@ class Advice:
         if self._options.opset is not None:
             yield _Cure({"opset": None}, "Leave out --opset, and this can be repaired.", "in another opset")
 
+    def _fixed_switches(self) -> Iterator[_Cure]:
+        for name, (value, other) in _switches(self._original.model).items():
+            flag = _flags({"fix_value": {name: value}})
+            sentence = f"A model for each branch removes this: pass {flag}, and then {other}."
+            changes = {"fix_value": {**self._options.fix_value, name: value}, "keep_io": False}
+            yield _Cure(changes, sentence, f"in the model for one value of {name}")
+
     def _fewer_outputs(self) -> Iterator[_Cure]:
         places = {problem.place for problem in self._left}
         named = [name for name in self._original.model.graph.output_names if f"output {name}" in places]
@@ -166,6 +176,8 @@ class Advice:
                 shapes = freer
         changes = self._fixing(shapes)
         new = {name: shape for name, shape in changes["fix_shape"].items() if name in shapes}
+        if not new:
+            return
         sentence = f"Static sizes remove this: pass {_flags({'fix_shape': new})}, with the sizes that you will use."
         yield _Cure(changes, sentence, "with static sizes (put in the ones that you will use)")
 
@@ -208,6 +220,26 @@ def cutting(repaired: Model, options: Options, target: Target) -> Remedy | None:
     assert cut
     share = f"{len(cut.edited.model.graph.nodes):,} of {counted(len(cut.before.graph.nodes), 'node')}"
     return Remedy(f"with a cut that keeps {share} (--cut-blockers finds such a cut; --rest saves the others)", options)
+
+
+def _switches(model: Model) -> dict[str, tuple[str, str]]:
+    """The inputs of one element that an If depends on, each with a value to try and words for the others."""
+    graph = model.graph
+    facts = facts_of(model)
+    conditions = [node.inputs[0] for node in graph.nodes if node.kind == "If"]
+    deciding = set(graph.index.walk_back(conditions))
+    found = {}
+    for port in graph.inputs:
+        if port.name not in deciding or port.fact.static_shape not in ((), (1,)):
+            continue
+        later = graph.index.downstream([port.name])
+        tests = (node for node in graph.index.upstream(conditions) if node.kind == "Equal" and node.result in later)
+        compared = [tensor for node in tests for name in node.inputs if (tensor := facts[name].tensor)]
+        if port.fact.dtype == dtypes.BOOL:
+            found[port.name] = ("false", "true")
+        elif compared and compared[0].size == 1:
+            found[port.name] = (str(compared[0].array.item()), "each other value that you use")
+    return found
 
 
 def _fixes_something(port: Port, shape: Sequence[int]) -> bool:

@@ -58,11 +58,11 @@ def _for_trials(options: Options) -> Options:
 
 def _with_own_batch(repaired: Model, options: Options) -> Model:
     """The model to find the ends in. Freeing its batch would add tensors that --cut-at cannot name."""
-    plain = replace(options, dynamic_batch=False, shape_range={}, test_shape={}, input_data=None)
+    plain = replace(options, dynamic_batch=False, shape_range={}, size_range={}, test_shape={}, input_data=None)
     try:
         return Original(repaired, plain).model
     except OnnxFixError:
-        return Original(repaired, replace(plain, fix_shape={}, fix_size={})).model
+        return Original(repaired, replace(plain, fix_shape={}, fix_size={}, fix_value={})).model
 
 
 def _blocked_tensors(attempt: Attempt, blockers: Sequence[Problem]) -> set[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.ir import Model
 from onnxfix._pipeline.options import Options
@@ -19,6 +20,13 @@ from onnxfix._targets.objections import Problem
 @dataclass(frozen=True)
 class Narrower:
     """The relation of an edit that keeps the nodes, and takes fewer inputs."""
+
+
+@dataclass(frozen=True)
+class Specialized:
+    """The relation of an edit that computes what the model before did with these values for some inputs."""
+
+    values: Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class Edited:
 
     model: Model
     summary: str
-    relation: Narrower | Excerpt | Batched
+    relation: Narrower | Specialized | Excerpt | Batched
     warnings: tuple[str, ...] = ()
     # Inputs and outputs that the user asked for by name.
     pinned: frozenset[str] = frozenset()

@@ -10,6 +10,8 @@ from onnxfix._files.arrays import by_port, read_arrays
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model, Port
+from onnxfix._graph.symbolic import Dim
+from onnxfix._inputs.following import following_sizes, require_size_names
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline.option_kinds import ShapeRange
 from onnxfix._pipeline.options import Options
@@ -35,7 +37,43 @@ def read_given(options: Options, unedited: Model, edited: Model) -> InputSpec:
         if port.name in data and _first_size(port.fact) and not shapes_clash(data[port.name].shape, port.fact.shape):
             fitted[port.name] = _with_batch_of(ports[port.name].fact, data[port.name])
     InputSpec(fitted, options.test_shape, values=options.value_range).validate(list(ports.values()))
-    return InputSpec(data, options.test_shape, options.shape_range, options.value_range)
+    ranges = _ranges_from_names(options, unedited, edited) | dict(options.shape_range)
+    return InputSpec(data, options.test_shape, ranges, options.value_range)
+
+
+def _ranges_from_names(options: Options, unedited: Model, edited: Model) -> dict[str, ShapeRange]:
+    """The range of each input whose sizes all follow from those that the options name."""
+    if not options.size_range and not options.shape_range:
+        return {}
+    require_size_names([*unedited.graph.inputs, *edited.graph.inputs], options.size_range)
+    named: dict[Dim, tuple[int, int]] = {name: (size, size) for name, size in options.fix_size.items()}
+    for port in edited.graph.inputs:
+        for size, low, high in zip(port.fact.shape or (), *options.shape_range.get(port.name, ((), ())), strict=False):
+            if isinstance(size, str) and size.isidentifier():
+                named.setdefault(size, (low, high))
+    for name, ends in options.size_range.items():
+        if named.setdefault(name, ends) != ends:
+            raise InputError(f"--size-range gives {name!r} other sizes than --shape-range or --fix-size does.")
+    lows = following_sizes(edited, {name: ends[0] for name, ends in named.items()}, least_broadcast=0)
+    highs = following_sizes(edited, {name: ends[1] for name, ends in named.items()})
+    found = {}
+    for port in edited.graph.inputs:
+        shape = port.fact.shape or ()
+        dynamic = [(port.name, axis) for axis, size in enumerate(shape) if not isinstance(size, int)]
+        missing = [place for place in dynamic if place not in lows or place not in highs]
+        if dynamic and not missing:
+            smallest, largest = (
+                tuple(size if isinstance(size, int) else end[port.name, axis] for axis, size in enumerate(shape))
+                for end in (lows, highs)
+            )
+            found[port.name] = ShapeRange(smallest, largest)
+        elif port.name not in options.shape_range and not options.size_range.keys().isdisjoint(shape):
+            size = shape[missing[0][1]]
+            raise InputError(
+                f"--size-range leaves a size of {port.name!r} open: it is {port.fact}. "
+                + (f"Add --size-range {size}=MIN:MAX." if str(size).isidentifier() and size else "Use --shape-range.")
+            )
+    return found
 
 
 def _by_input(arrays: Mapping[str, Array], unedited: Model, edited: Model) -> dict[str, Array]:

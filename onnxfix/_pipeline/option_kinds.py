@@ -122,6 +122,33 @@ def _named_sizes(flag: str, value: Any) -> dict[str, int]:
     return sizes
 
 
+def _size_ranges(flag: str, value: Any) -> dict[str, tuple[int, int]]:
+    ranges = {}
+    for entry in _entries(value):
+        try:
+            name, ends = entry.rsplit("=", 1) if isinstance(entry, str) else entry
+            low, high = _sizes(ends.replace(":", ",") if isinstance(ends, str) else ends)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{flag} takes the name of a size, its least and its most, as in batch=1:8, not {entry!r}."
+            ) from None
+        if low > high:
+            raise InputError(f"{flag} takes the smallest size first, and that of {name!r} is the larger.")
+        ranges[name] = (low, high)
+    return ranges
+
+
+def _named_values(flag: str, value: Any) -> dict[str, Any]:
+    """The values stay as they were given, since only the model knows their types."""
+    values = {}
+    for entry in _entries(value):
+        pair = entry.split("=", 1) if isinstance(entry, str) else entry
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise InputError(f"{flag} takes an input's name and a value, as in sr=16000, not {entry!r}.")
+        values[pair[0]] = pair[1]
+    return values
+
+
 def _renames(flag: str, value: Any) -> dict[str, str]:
     renames = {}
     for entry in _entries(value):
@@ -159,6 +186,14 @@ def _range_words(ranges: Mapping[str, ShapeRange]) -> list[str]:
 
 def _assignments(values: Mapping[str, Any]) -> list[str]:
     return [f"{name}={value}" for name, value in values.items()]
+
+
+def _size_range_words(ranges: Mapping[str, tuple[int, int]]) -> list[str]:
+    return [f"{name}={low}:{high}" for name, (low, high) in ranges.items()]
+
+
+def _value_words(values: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_joined(names(getattr(value, 'flat', value)))}" for name, value in values.items()]
 
 
 def _plain_words(value: Any) -> list[str]:
@@ -204,4 +239,6 @@ PARTIAL_SHAPES = replace(SHAPES, parse=functools.partial(_shapes, lowest=DYNAMIC
 SHAPE_RANGES = Kind("NAME:1,3,64,64:4,3,640,640", _shape_ranges, _range_words, repeats=True, default=dict)
 VALUE_RANGES = Kind("NAME:LOW,HIGH", _value_ranges, _shape_words, repeats=True, default=dict)
 SIZES = Kind("NAME=N", _named_sizes, _assignments, repeats=True, default=dict)
+SIZE_RANGES = Kind("NAME=MIN:MAX", _size_ranges, _size_range_words, repeats=True, default=dict)
+VALUES = Kind("NAME=VALUE", _named_values, _value_words, repeats=True, default=dict)
 RENAMES = Kind("OLD=NEW", _renames, _assignments, repeats=True, default=dict)

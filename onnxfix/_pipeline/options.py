@@ -75,6 +75,9 @@ class Options:
     fix_size: Mapping[str, int] = _option(
         _INTERFACE, kinds.SIZES, "fix a named size wherever it appears", changes_interface=True
     )
+    fix_value: Mapping[str, Any] = _option(
+        _INTERFACE, kinds.VALUES, "make an input a constant, and fold what it decides", changes_interface=True
+    )
     dynamic_batch: bool = _option(
         _INTERFACE,
         kinds.SWITCH,
@@ -83,6 +86,9 @@ class Options:
     )
     shape_range: Mapping[str, ShapeRange] = _option(
         _INTERFACE, kinds.SHAPE_RANGES, "the smallest and largest sizes that an input will have"
+    )
+    size_range: Mapping[str, tuple[int, int]] = _option(
+        _INTERFACE, kinds.SIZE_RANGES, "the range of a named size, wherever it appears"
     )
     value_range: Mapping[str, tuple[float, float]] = _option(
         _INTERFACE, kinds.VALUE_RANGES, "the lowest and highest values that an input will hold"

@@ -11,16 +11,18 @@ from onnxfix._check.diff import Diff
 from onnxfix._evaluate.evaluator import has_plugins
 from onnxfix._evaluate.verdict import FAILED, PASSED, UNCHECKED, Verdict
 from onnxfix._files.arrays import by_port, read_arrays
+from onnxfix._graph.dtypes import Array
 from onnxfix._graph.extract import front_of
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.ir import Model
+from onnxfix._graph.symbolic import Shape
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._pipeline import edit_checks
 from onnxfix._pipeline.attempt import tolerance_for
 from onnxfix._pipeline.batch_checks import check_batched
 from onnxfix._pipeline.contract import Context, Feeds, built_in
 from onnxfix._pipeline.edit_checks import Reference
-from onnxfix._pipeline.edit_contract import Batched, Edit, EditContext, Edited, Excerpt
+from onnxfix._pipeline.edit_contract import Batched, Edit, EditContext, Edited, Excerpt, Specialized
 from onnxfix._pipeline.input_specs import given_for, read_given
 from onnxfix._pipeline.options import Options
 from onnxfix._pipeline.overridable import OVERRIDING_IR_VERSION, deciding_outputs
@@ -38,6 +40,11 @@ class AppliedEdit:
     edited: Edited
     # None until it is checked, and where the check of the whole model covers it.
     verdict: Verdict | None = None
+
+
+def _declarations(model: Model) -> list[tuple[str, int, Shape | None]]:
+    ports = (*model.graph.inputs, *model.graph.outputs, *model.graph.hints.values())
+    return [(port.name, port.fact.dtype, port.fact.shape) for port in ports]
 
 
 class Original:
@@ -121,34 +128,63 @@ class Original:
         return replace(self._asked, data={name: known.samples[0][name] for name in inputs})
 
     def check_edits(self) -> None:
-        tolerance = tolerance_for(self.options)
-        seconds = self.options.time_limit
         for applied in self.edits:
-            relation = applied.edited.relation
             if applied.verdict is not None:
                 continue
             progress.stage(f"checking {applied.name}")
-            if isinstance(relation, Excerpt):
-                applied.verdict = edit_checks.check_against(applied.edited.model, self.uncut, tolerance, seconds)
-                if applied.verdict.state == FAILED:
-                    raise VerificationError(f"The cut model differs from the original: {applied.verdict.reason}.")
-                # What is cut off is often what does not run.
-                is_open = applied.verdict.state is UNCHECKED and not has_plugins(applied.before)
-                if is_open and not Diff(applied.before, applied.edited.model).regions:
-                    applied.verdict = Verdict(PASSED, "by its nodes, which are the original's")
-            elif isinstance(relation, Batched):
-                is_after_cut = self.cut is not None and self.edits.index(self.cut) < self.edits.index(applied)
-                given = self._with_inner_values if is_after_cut else self._asked
-                after = applied.edited.model
-                applied.verdict = check_batched(applied.before, after, relation, given, tolerance, seconds)
-                if applied.verdict.state == FAILED:
-                    raise UnsupportedError(
-                        "The batch cannot be changed: the model mixes its samples, or depends on their number. "
-                        f"With another batch, against the original run sample by sample, {applied.verdict.reason}. "
-                        "End the model before the place with --cut-at, or keep its batch."
-                    )
+            match applied.edited.relation:
+                case Excerpt():
+                    applied.verdict = self._check_cut(applied)
+                case Specialized(values):
+                    applied.verdict = self._check_at(values, applied)
+                case Batched() as relation:
+                    applied.verdict = self._check_batch(relation, applied)
             if applied.verdict:
                 edit_checks.require_evidence(applied.verdict, f"The edit {applied.name}", applied.before)
+
+    def _check_against(self, model: Model, known: Reference) -> Verdict:
+        return edit_checks.check_against(model, known, tolerance_for(self.options), self.options.time_limit)
+
+    def _check_cut(self, applied: AppliedEdit) -> Verdict:
+        verdict = self._check_against(applied.edited.model, self.uncut)
+        if verdict.state == FAILED:
+            raise VerificationError(f"The cut model differs from the original: {verdict.reason}.")
+        # What is cut off is often what does not run.
+        is_open = verdict.state is UNCHECKED and not has_plugins(applied.before)
+        if is_open and not Diff(applied.before, applied.edited.model).regions:
+            return Verdict(PASSED, "by its nodes, which are the original's")
+        return verdict
+
+    def _check_at(self, values: Mapping[str, Array], applied: AppliedEdit) -> Verdict:
+        before, after = applied.before, applied.edited.model
+        given = given_for(before, replace(self._asked, data={**self._asked.data, **values}))
+        names = [*after.graph.input_names, *before.graph.output_names]
+        verdict = self._check_against(after, edit_checks.reference(before, names, given, self.options.time_limit))
+        if verdict.state == FAILED:
+            raise VerificationError(f"With --fix-value, the model differs from the original: {verdict.reason}.")
+        return verdict
+
+    def _check_batch(self, relation: Batched, applied: AppliedEdit) -> Verdict:
+        is_after_cut = self.cut is not None and self.edits.index(self.cut) < self.edits.index(applied)
+        given = self._with_inner_values if is_after_cut else self._asked
+        tolerance, seconds = tolerance_for(self.options), self.options.time_limit
+        verdict = check_batched(applied.before, applied.edited.model, relation, given, tolerance, seconds)
+        if verdict.state == FAILED:
+            raise UnsupportedError(
+                "The batch cannot be changed: the model mixes its samples, or depends on their number. "
+                f"With another batch, against the original run sample by sample, {verdict.reason}. "
+                "End the model before the place with --cut-at, or keep its batch."
+            )
+        return verdict
+
+    def check_repair(self, saved: Model) -> Verdict | None:
+        """A valid file that runs is the baseline of its repair. None if it does not run, or gives other results."""
+        if _declarations(saved) != _declarations(self.repaired):
+            return None  # The evaluator ignores declarations, so it would not run the file as it is.
+        given = given_for(self.repaired, self._asked)
+        known = edit_checks.reference(self.repaired, saved.graph.output_names, given, self.options.time_limit)
+        verdict = self._check_against(saved, known)
+        return verdict if verdict.state is PASSED else None
 
     def check_expected(self) -> Verdict:
         arrays = read_arrays(self.options.expected, "--expected")

@@ -44,6 +44,8 @@ class Record:
     blockers: list[Problem] = field(default_factory=list)
     whole: Verdict | None = None
     expected: Verdict | None = None
+    # Of the repair, where the file ran as it was saved.
+    repair_check: Verdict | None = None
     confirmation: Confirmation | None = None
     unconfirmed: Unconfirmed | None = None
     sample_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
@@ -117,7 +119,8 @@ class Record:
         return list(dict.fromkeys(found))
 
     def _entries(self, attempt: Attempt) -> Iterator[dict[str, Any]]:
-        verdict = self.expected or unchecked("the file as saved is no baseline for a repair; --expected can give one")
+        no_baseline = unchecked("the file as saved is no baseline for a repair; --expected can give one")
+        verdict = self.expected or self.repair_check or no_baseline
         for text in self.repairs:
             yield _entry(Part(self.repair_name, text), verdict)
         for edit in self.edits:

@@ -1,7 +1,9 @@
 """Writing a pass: its contract, the rewriter, errors and limits."""
 
+from onnxfix._files.arrays import read_arrays
 from onnxfix._files.save import exceeds_one_file
 from onnxfix._graph.caveats import Caveats, Cost
+from onnxfix._inputs.following import following_sizes, require_size_names
 from onnxfix._pipeline.contract import Alias, Context, Evidence, Library, Outcome, Part, Pass, When
 from onnxfix._pipeline.edit_contract import (
     BatchAxis,
@@ -12,6 +14,7 @@ from onnxfix._pipeline.edit_contract import (
     Edited,
     Excerpt,
     Narrower,
+    Specialized,
 )
 from onnxfix._pipeline.interface import REMOVED_OUTPUT_PREFIX, Interface, SampleMap
 from onnxfix._pipeline.option_kinds import DYNAMIC
@@ -35,11 +38,61 @@ from onnxfix._support.listing import import_all
 from onnxfix._support.wording import counted, first_few, tally
 
 __all__ = [
-    "CONVERSION", "DYNAMIC", "FOLDED_GROWTH_BYTES", "INLINED_NODES", "OVERRIDING_IR_VERSION", "REMOVED_OUTPUT_PREFIX",
-    "RUN_SECONDS", "SINGLE_FILE_BYTES", "SUBGRAPH_DEPTH", "UNROLLED_NODES", "UNROLLED_STEPS", "Alias", "BatchAxis",
-    "Batched", "Caveats", "Context", "Cost", "Edit", "EditBlocked", "EditContext", "Edited", "Editor", "Evidence",
-    "Excerpt", "Goal", "InputError", "Interface", "Legalized", "Library", "Narrower", "Options", "Outcome", "Part",
-    "Pass", "Patch", "Rewriter", "Rewritten", "SampleMap", "UnsupportedError", "VerificationError", "When", "brief",
-    "built_into", "counted", "exceeds_one_file", "first_few", "import_all", "legalize", "richer_opsets", "splice",
-    "tally", "to_one_opset", "unknown_name",
+    "CONVERSION",
+    "DYNAMIC",
+    "FOLDED_GROWTH_BYTES",
+    "INLINED_NODES",
+    "OVERRIDING_IR_VERSION",
+    "REMOVED_OUTPUT_PREFIX",
+    "RUN_SECONDS",
+    "SINGLE_FILE_BYTES",
+    "SUBGRAPH_DEPTH",
+    "UNROLLED_NODES",
+    "UNROLLED_STEPS",
+    "Alias",
+    "BatchAxis",
+    "Batched",
+    "Caveats",
+    "Context",
+    "Cost",
+    "Edit",
+    "EditBlocked",
+    "EditContext",
+    "Edited",
+    "Editor",
+    "Evidence",
+    "Excerpt",
+    "Goal",
+    "InputError",
+    "Interface",
+    "Legalized",
+    "Library",
+    "Narrower",
+    "Options",
+    "Outcome",
+    "Part",
+    "Pass",
+    "Patch",
+    "Rewriter",
+    "Rewritten",
+    "SampleMap",
+    "Specialized",
+    "UnsupportedError",
+    "VerificationError",
+    "When",
+    "brief",
+    "built_into",
+    "counted",
+    "exceeds_one_file",
+    "first_few",
+    "following_sizes",
+    "import_all",
+    "legalize",
+    "read_arrays",
+    "require_size_names",
+    "richer_opsets",
+    "splice",
+    "tally",
+    "to_one_opset",
+    "unknown_name",
 ]  # fmt: skip

@@ -76,6 +76,13 @@ def _fold(model: Model, context: Context, spared: Collection[str]) -> Outcome | 
     return Outcome(model, f"folded {counted(len(removed), 'node')}", tuple(warnings))
 
 
+def with_known_values(model: Model) -> Model:
+    """With what inference knows as constants, and each If whose condition it knows as the branch taken."""
+    while (graph := prune_orphans(_substituted(model, {}, lambda node: True), model.graph)) is not model.graph:
+        model = model.with_graph(graph)
+    return model
+
+
 def _substituted(model: Model, values: Mapping[str, Tensor], may_fold: Callable[[Node], bool]) -> Graph:
     """Inference has already worked out the arithmetic on shapes, so most models need nothing more than this."""
     facts = facts_of(model)

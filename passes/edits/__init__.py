@@ -3,5 +3,6 @@
 from .batch import free_batch
 from .cuts import cut
 from .sizes import fix_sizes
+from .values import fix_values
 
-__all__ = ["cut", "fix_sizes", "free_batch"]
+__all__ = ["cut", "fix_sizes", "fix_values", "free_batch"]

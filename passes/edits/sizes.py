@@ -8,20 +8,31 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxfix._toolkit.graph import Dim, Fact, Graph, Model, Node, Port, Shape, facts_of, map_graphs, shapes_clash
-from onnxfix._toolkit.passes import DYNAMIC, EditContext, Edited, InputError, Narrower, unknown_name
+from onnxfix._toolkit.passes import (
+    DYNAMIC,
+    EditContext,
+    Edited,
+    InputError,
+    Narrower,
+    following_sizes,
+    require_size_names,
+    unknown_name,
+)
 
 
 def fix_sizes(model: Model, context: EditContext) -> Edited | None:
-    """A named size gets its value in every input and output that has it."""
+    """A named size gets its value in every input and output that has it, and so do the sizes that follow."""
     options = context.options
     if not options.fix_shape and not options.fix_size:
         return None
     shapes = _asked_shapes(model, options.fix_shape)
-    _require_names(model, options.fix_size)
+    require_size_names(model.graph.inputs, options.fix_size)
     values = _named_values(model, shapes, options.fix_size)
+    following = following_sizes(model, values) if options.fix_size else {}
 
     def fixed(port: Port) -> Port:
-        return _with_values(_with_shape(port, shapes.get(port.name, port.fact.shape)), values)
+        shape = port.fact.shape and tuple(following.get((port.name, i), size) for i, size in enumerate(port.fact.shape))
+        return _with_values(_with_shape(port, shapes.get(port.name, shape)), values)
 
     narrowed = model.with_graph(replace(model.graph, inputs=tuple(map(fixed, model.graph.inputs))))
     _require_consistent(model, narrowed, "--fix-shape" if options.fix_shape else "--fix-size")
@@ -64,13 +75,6 @@ def _asked_shapes(model: Model, asked: Mapping[str, tuple[int, ...]]) -> dict[st
             )
         shapes[name] = tuple(size if new is None else new for new, size in zip(given, old, strict=True))
     return shapes
-
-
-def _require_names(model: Model, asked: Mapping[str, int]) -> None:
-    named = [size for port in model.graph.inputs for size in port.fact.shape or () if isinstance(size, str)]
-    for name in asked:
-        if name not in named:
-            raise unknown_name("dynamic input size", name, dict.fromkeys(named))
 
 
 def _named_values(model: Model, shapes: Mapping[str, Shape], asked: Mapping[str, int]) -> dict[Dim, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from onnxfix._toolkit.graph import Graph, Model, Port, facts_of, map_graphs, shapes_clash
@@ -19,12 +20,25 @@ def correct_output_sizes(model: Model, context: Context) -> Outcome | None:
     wrong = [port.name for port in model.graph.outputs if shapes_clash(port.fact.shape, facts[port.name].shape)]
     if not wrong:
         return None
-    outputs = (
-        replace(port, fact=facts[port.name].declaration()) if port.name in wrong else port
-        for port in model.graph.outputs
-    )
-    graph = replace(model.graph, outputs=tuple(outputs))
-    return Outcome(model.with_graph(graph), f"corrected the declared shape of {first_few(wrong)}")
+    return Outcome(_redeclared(model, wrong), f"corrected the declared shape of {first_few(wrong)}")
+
+
+def declare_fixed_sizes(model: Model, context: Context) -> Outcome | None:
+    """Sizes that the user fixed reach the outputs behind a custom operator only once that is lowered."""
+    options = context.options
+    if not context.original.domains or not (options.fix_shape or options.fix_size):
+        return None
+    facts = facts_of(model)
+    known = [p.name for p in model.graph.outputs if p.fact.static_shape is None and facts[p.name].static_shape]
+    if not known or not context.allows(Interface.RESIZE):
+        return None
+    return Outcome(_redeclared(model, known), f"declared the static shape of {first_few(known)}")
+
+
+def _redeclared(model: Model, names: Collection[str]) -> Model:
+    facts = facts_of(model)
+    outputs = (replace(p, fact=facts[p.name].declaration()) if p.name in names else p for p in model.graph.outputs)
+    return model.with_graph(replace(model.graph, outputs=tuple(outputs)))
 
 
 def unname_sizes(model: Model, context: Context) -> Outcome | None:
