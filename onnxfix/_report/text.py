@@ -116,6 +116,8 @@ def _check_sentence(report: Report) -> str:
     checks = [report["check"], *(entry["check"] for entry in report["passes"])]
     evaluators = " and ".join(sorted({name for check in checks for name in check["evaluators"]}))
     original = "the repaired original" if report["repaired_first"] else "the original"
+    if (report["check"]["reason"] or "").startswith("part by part"):
+        return f"Each changed part matches {original}'s; the outputs themselves could not be compared."
     return f"The outputs match {original}'s in {evaluators}."
 
 
