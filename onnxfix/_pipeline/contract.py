@@ -28,7 +28,7 @@ Feeds = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Context:
-    """What a pass may know besides its model. The engine fills in the fields after `overridable` for each pass."""
+    """What a pass may know besides its model. The engine fills in the fields after `real_inputs` for each pass."""
 
     options: Options
     target: Target
@@ -42,6 +42,8 @@ class Context:
     ranges: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
     # Initializers that a caller must still be able to override. A pass sees as inputs those that it would use up.
     overridable: tuple[str, ...] = ()
+    # The inputs of the original that --input-data gives.
+    real_inputs: frozenset[str] = frozenset()
     # The public names that this use of the pass stands for, or None in the default pipeline.
     chosen: tuple[str, ...] | None = None
     # What the pass declares, less what --keep-io forbids.

@@ -86,7 +86,8 @@ class Original:
         if self.model.ir_version >= OVERRIDING_IR_VERSION:
             listed = tuple(port.name for port in self.model.listed_weights)
             overridable = listed if self.options.keep_io else deciding_outputs(self.model)
-        return Context(self.options, target, self.model, self.feeds, pinned, self.given.ranges, overridable)
+        real = frozenset(self.given.data)
+        return Context(self.options, target, self.model, self.feeds, pinned, self.given.ranges, overridable, real)
 
     @functools.cached_property
     def checker(self) -> Checker:

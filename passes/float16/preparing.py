@@ -56,7 +56,10 @@ def prepared(model: Model, context: Context, runs_in_half: bool) -> Outcome | No
 
 
 def _stated(model: Model, context: Context) -> Stated:
-    real = () if context.options.input_data is None else model.graph.input_names
+    real = [context.samples.name(name) for name in context.real_inputs]
+    if context.options.input_data is not None and not real:
+        # The data is for the model before a cut, and reaches these inputs through it.
+        real = list(model.graph.input_names)
     largest = {context.samples.name(name): tuple(ends[1]) for name, ends in context.ranges.items()}
     return Stated(real, context.value_ranges, largest)
 

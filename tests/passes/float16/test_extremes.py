@@ -133,3 +133,9 @@ def test_a_measurement_that_breaks_off_is_no_success(monkeypatch):
     step = "b (int64 i, bool go, float[4] h) => (bool on, float[4] next) { on = Identity(go)\n next = Tanh(h) }"
     with pytest.raises(onnxfix.VerificationError, match="more than 3 times"):
         onnxfix.apply_passes(model_of("float[4] x", f"y = Loop(steps, , x) <body = {step}>", steps=5), fp16=True)
+
+
+def test_data_for_one_input_says_nothing_about_another():
+    model = model_of("float[1,3] x, float[1,3] gain", "c = Sub(x, mean)\n s = Div(c, std)\n y = Mul(s, gain)", **TABLE)
+    given = {"gain": f32([1, 2, 3])}
+    assert error_when_converted(model, INCOME | given, input_data=given) < 1e-2
