@@ -26,7 +26,7 @@ from onnxfix._float16.ranges import Ranges
 from onnxfix._graph import schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node
-from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._graph.op_classes import COMPARISONS, SHAPE_READERS
 from onnxfix._inputs.capture import without_plugins
 from onnxfix._support import progress
 from onnxfix._support.errors import VerificationError
@@ -192,9 +192,11 @@ class _Lockstep:
         for node, finished in zip(graph.nodes, self._last_reads[id(graph)], strict=True):
             results = self._control(node, values) or self._compute(node, values)
             self._store(values, results)
-            if not all(map(_is_empty, results.values())):
+            is_empty = all(map(_is_empty, results.values()))
+            if not is_empty:
                 self.found.reached.add(node.result)
-            elif self.found is not self._untaken:
+            selects_nothing = is_empty or (node.op in COMPARISONS and not results[node.result].exact.any())
+            if selects_nothing and self.found is not self._untaken:
                 read = {name: values[name] for name in node.inputs if name in values}
                 self._unselected |= {n: v for n, v in read.items() if is_single(v.exact) and not _is_empty(v)}
             for name in finished:

@@ -139,3 +139,11 @@ def test_data_for_one_input_says_nothing_about_another():
     model = model_of("float[1,3] x, float[1,3] gain", "c = Sub(x, mean)\n s = Div(c, std)\n y = Mul(s, gain)", **TABLE)
     given = {"gain": f32([1, 2, 3])}
     assert error_when_converted(model, INCOME | given, input_data=given) < 1e-2
+
+
+@pytest.mark.parametrize("option", ["fp16", "to_fp16"])
+@pytest.mark.parametrize("head", ["c = Greater(s, k)\n y = NonZero(c)", "y = NonMaxSuppression(b, s, most, k, k)"])
+def test_a_detector_that_finds_nothing_in_noise_is_judged_by_its_scores(head, option):
+    body = f"a = Sub(x, bias)\n s = Sigmoid(a)\n {head}"
+    model = model_of("float[1,1,20] x, float[1,20,4] b", body, bias=3.9, k=f32(0.9), most=[5])
+    assert entry(onnxfix.apply_passes(model, **{option: True}), "float16")["check"]["verdict"] == "passed"
