@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from onnxfix._diagnosis.file_faults import RunsNothing
 from onnxfix._diagnosis.learning import Learner
 from onnxfix._diagnosis.trait import phrase
 from onnxfix._graph import dtypes
-from onnxfix._graph.ir import Model
+from onnxfix._graph.ir import Model, Node
 from onnxfix._inputs.sampler import shape_flags
 from onnxfix._pipeline.options import Options
 from onnxfix._report.confirmation import Confirmation, Fault
@@ -23,6 +23,7 @@ from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import Runtime, Symptom, connect
 from onnxfix._runtimes.target_files import heading, require_target_file, settings_for
+from onnxfix._runtimes.trouble import STEADY_RUNS, Trouble, Unsteady
 from onnxfix._support.errors import InputError
 from onnxfix._targets import writing
 from onnxfix._targets.objections import Problem
@@ -40,6 +41,9 @@ class Repairer(Protocol):
 
     def candidate(self) -> Candidate:
         """The result of the last attempt."""
+
+    def users_nodes(self) -> dict[Node, Node]:
+        """For each node of the last attempt, the original's node that it is or was written for."""
 
     def dry_repair(self, model: Model, target: Target) -> tuple[Model, list[Problem]]:
         """Run the built-in passes on another model, such as a part of the result, without the check."""
@@ -72,26 +76,56 @@ def confirm_at_hand(repairer: Repairer) -> tuple[Confirmation | None, str | None
 
 
 def confirm(runtime: Runtime, repairer: Repairer) -> Confirmation:
-    options = repairer.options
-    judge = Judge(runtime, options)
-    learner = Learner(judge, repairer.target, repairer.dry_repair)
+    judge = Judge(runtime, repairer.options)
     try:
-        judgement, blockers = _try_until_right(judge, learner, repairer)
-    except BaseException:
-        # What took minutes to find must not be lost to Ctrl-C or a dropped connection.
-        if learner.learned.settings or learner.learned.faults:
-            _write_learned(learner, runtime, repairer)
-        raise
-    confirmation = _described(judge, judgement)
-    confirmation.faults = list(_faults(learner, blockers))
-    confirmation.learned = _write_learned(learner, runtime, repairer)
-    if judgement.symptom and not blockers:
-        confirmation.blockers = _unexplained(confirmation.text, learner, repairer.candidate(), options)
+        return _confirm_with(judge, repairer)
+    except Unsteady as unsteady:
+        doubted = unsteady.failure
+    # Whatever was concluded from single runs may be chance, so it starts afresh.
+    judge.distrust()
+    repairer.attempt(repairer.target)
+    try:
+        confirmation = _confirm_with(judge, repairer)
+    except Unsteady as unsteady:
+        raise Trouble(runtime.title, "answers differently from run to run", unsteady.failure.said) from None
+    if doubted.symptom is Symptom.WRONG and confirmation.accepted and not confirmation.faults:
+        raise Trouble(runtime.title, "gave wrong outputs that did not show again", doubted.said)
+    if confirmation.accepted:
+        confirmation.text += f". Since a failure came and went, it had to do so {STEADY_RUNS} times in a row"
     return confirmation
 
 
-def _try_until_right(judge: Judge, learner: Learner, repairer: Repairer) -> tuple[Judgement, list[Problem]]:
-    """The runtime's last judgement, and the blockers that its faults have led to."""
+def _confirm_with(judge: Judge, repairer: Repairer) -> Confirmation:
+    options = repairer.options
+    learner = Learner(judge, repairer.target, repairer.dry_repair, is_stored=options.learn is not None)
+    origins: dict[Node, Node] = {}
+    try:
+        judgement, blockers = _try_until_right(judge, learner, repairer, origins)
+        learner.settle_doubts()
+    except (Unsteady, Trouble):
+        raise
+    except BaseException:
+        # What took minutes to find must not be lost to Ctrl-C or a dropped connection.
+        for key in (key for fault in learner.doubted for key in fault.settings):
+            learner.learned.settings.pop(key, None)
+        if learner.learned.settings or learner.learned.faults:
+            _write_learned(learner, judge.runtime, repairer)
+        raise
+    confirmation = _described(judge, judgement)
+    confirmation.faults = list(_faults(learner, blockers, origins))
+    confirmation.learned = _write_learned(learner, judge.runtime, repairer)
+    if judgement.symptom and not blockers:
+        confirmation.blockers = _unexplained(confirmation.text, learner, repairer)
+    return confirmation
+
+
+def _try_until_right(
+    judge: Judge, learner: Learner, repairer: Repairer, origins: dict[Node, Node]
+) -> tuple[Judgement, list[Problem]]:
+    """The runtime's last judgement, and the blockers that its faults have led to.
+
+    `origins` gets the user's node for each node of the models that failed.
+    """
     while True:
         candidate = repairer.candidate()
         judge.activity = "confirming"
@@ -103,12 +137,15 @@ def _try_until_right(judge: Judge, learner: Learner, repairer: Repairer) -> tupl
             if judgement.symptom is not Symptom.WRONG:
                 learner.prober.working_stamps(candidate.model)
             return judgement, []
-        if not learner.learn(candidate, judgement):
-            return judgement, []
-        blockers = repairer.attempt(learner.learned.target())
+        is_new = learner.learn(candidate, judgement)
+        # The search for further faults goes on in this attempt's model, after other attempts have replaced it.
+        origins.update(repairer.users_nodes())
+        blockers = repairer.attempt(learner.learned.target()) if is_new else []
         while blockers and learner.learn_the_rest():
             blockers = repairer.attempt(learner.learned.target())
-        if blockers:
+        if not is_new:
+            judge.require_again(candidate, judgement)
+        if blockers or not is_new:
             return judgement, blockers
 
 
@@ -155,7 +192,7 @@ def _outcome(judge: Judge, judgement: Judgement) -> str:
     return f"{adapter.RAN}{precision}, and its outputs {agreement}"
 
 
-def _faults(learner: Learner, blockers: Sequence[Problem]) -> Iterator[Fault]:
+def _faults(learner: Learner, blockers: Sequence[Problem], origins: Mapping[Node, Node]) -> Iterator[Fault]:
     is_file_blocked = any(not blocker.tensor for blocker in blockers)
     for file_fault in learner.file_faults:
         assert file_fault.judgement.symptom
@@ -165,18 +202,24 @@ def _faults(learner: Learner, blockers: Sequence[Problem]) -> Iterator[Fault]:
     for fault in learner.learned.faults:
         forms = [f"{fault.kind}{phrase(each.traits)}" for each in learner.learned.descriptions(fault)]
         cure = ", ".join(fault.cure) or None
-        if not fault.labels:
+        users = [origins.get(node, node) for node in fault.nodes]
+        sources = [user.kind for user, node in zip(users, fault.nodes, strict=True) if user.kind != node.kind]
+        if sources and len(sources) == len(users):
+            forms[-1] += f", which onnxfix wrote for {' and '.join(dict.fromkeys(sources))}"
+        if not users:
             forms[-1] += ", which a rewrite would have needed"
             cure = cure or "another rewrite"
-        elif fault.kind in blocked:
+        elif not blocked.isdisjoint([fault.kind, *sources]):
             cure = None
         elif not blockers:
             cure = cure or "the rewrites above"
-        yield Fault(fault.symptom.value, ", or ".join(forms), fault.kind, fault.labels, fault.judgement.said, cure)
+        labels = list(dict.fromkeys(node.label for node in users))
+        yield Fault(fault.symptom.value, ", or ".join(forms), fault.kind, labels, fault.judgement.said, cure)
 
 
-def _unexplained(text: str, learner: Learner, candidate: Candidate, options: Options) -> list[Problem]:
+def _unexplained(text: str, learner: Learner, repairer: Repairer) -> list[Problem]:
     """The runtime's last word, where no restriction could be made of it."""
+    candidate = repairer.candidate()
     ports = [
         port for port in candidate.model.graph.inputs if port.fact.static_shape is None and not port.fact.container
     ]
@@ -185,8 +228,10 @@ def _unexplained(text: str, learner: Learner, candidate: Candidate, options: Opt
         feed = candidate.examples[0].feed
         tried = shape_flags("--test-shape", {port.name: feed[port.name].shape for port in ports})
         advice.append(f"The sizes tried were {tried}; pass your own if they differ.")
-    if options.no_retry:
+    if repairer.options.no_retry:
         advice.append("Without --no-retry, onnxfix looks for the nodes at fault and rewrites them.")
     if learner.culprit:
-        return [Problem.at(node, text, " ".join(advice)) for node in learner.culprit.nodes]
+        origins = repairer.users_nodes()
+        users = dict.fromkeys(origins.get(node, node) for node in learner.culprit.nodes)
+        return [Problem.at(node, text, " ".join(advice)) for node in users]
     return [Problem.of_file("runtime", text, " ".join(advice))]

@@ -5,23 +5,24 @@ from __future__ import annotations
 import bisect
 import collections
 import functools
-import re
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from onnxfix._diagnosis import wrappers
+from onnxfix._diagnosis import suspicion, wrappers
 from onnxfix._diagnosis.file_faults import FileProber
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import FaultyModel, Submodel
+from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._runtimes.judging import Judge, Judgement
+from onnxfix._runtimes.runtime import Symptom
 
 # How many nodes before a suspect go into a part with it. The longest fused patterns, such as GELU, have five in a row.
 _CONTEXT = 4
 # Up to this many nodes are tried one by one.
 _FEW = 12
 _THINNING_RUNS = 40
-_SETTING_ELEMENTS = 16
+_LENT = 0.3
 # A message that fits more forms than this is no help.
 _CLUES = 3
 
@@ -36,6 +37,8 @@ class Culprit:
     nodes: Sequence[Node]
     part: Submodel
     judgement: Judgement
+    # Whether the runtime has refused two models now, naming this node or its operator both times.
+    is_named_twice: bool = False
 
     @functools.cached_property
     def observed(self) -> ObservedNode:
@@ -62,6 +65,9 @@ class Bisector:
         self.cleared: set[Hashable] = set()
         # By operator, the nodes that were in a model that the runtime got right.
         self.passing: dict[str, list[ObservedNode]] = collections.defaultdict(list)
+        self.working_forms: set[Hashable] = set()
+        # Where faults have been many, the next is likely near, and smaller groups find it sooner.
+        self.faults_found = 0
 
     def faulty(self, whole: Submodel) -> FaultyModel:
         return FaultyModel(whole, self.prober.takes_port, self.judge.seconds)
@@ -79,10 +85,16 @@ class Bisector:
             self.note_passing(part.model)
         return judgement if judgement and judgement.symptom else None
 
+    def require_again(self, part: Submodel, failure: Judgement) -> None:
+        if candidate := self.judge.with_right_outputs(part.model, part.feeds):
+            self.judge.require_again(candidate, failure)
+
     def note_passing(self, model: Model) -> list[ObservedNode]:
         seen = [ObservedNode(model, node) for node in model.graph.all_nodes()]
         for observed in seen:
             self.passing[observed.node.kind].append(observed)
+            self.working_forms.add(suspicion.own_form(observed.node, facts_of(model)))
+        self.prober.presume_working(model)
         return seen
 
 
@@ -95,6 +107,7 @@ class _Halving:
         self._is_known = is_known
         self._tried: dict[Hashable, Culprit | None] = {}
         self._smallest: Culprit | None = None
+        self._forms: dict[Node, Hashable] = {}
         self._shunned = {
             node
             for node in faulty.graph.nodes
@@ -109,8 +122,7 @@ class _Halving:
             if whole is None:
                 return None
             judgement = whole.judgement
-        self._try_named(judgement.said)
-        if self._smallest is None:
+        if not self._try_named(judgement):
             self._halve_suspects()
         if self._smallest is None:
             # The fault depends on the values, or on nodes that lie far apart.
@@ -141,34 +153,74 @@ class _Halving:
             part = wrappers.inside(owner, part)
         return part
 
-    def _try_named(self, said: str) -> None:
+    def _try_named(self, judgement: Judgement) -> bool:
         """The runtime's message may name the node or its operator. That only decides where to look first."""
-        words = {*re.findall(r"[\w/.:~-]*\w", said), *re.findall(r"\w+", said)}
         nodes = [node for node in self._faulty.graph.nodes if node not in self._shunned]
-        named = [node for node in nodes if node.name in words] or [node for node in nodes if node.op in words]
-        forms = list({self._own_form(node): node for node in reversed(named)}.values())
+        forms = list(
+            {self._own_form(node): node for node in reversed(suspicion.named_in(judgement.said, nodes))}.values()
+        )
         for node in reversed(forms) if len(forms) <= _CLUES else ():
-            if self._fails([node]):
-                return
+            if culprit := self._fails([node]):
+                refusals = [each for each in (judgement, culprit.judgement) if each.symptom is Symptom.REFUSED]
+                is_twice = len(refusals) == 2 and bool(suspicion.named_in(culprit.judgement.said, [node]))
+                self._smallest = replace(culprit, is_named_twice=is_twice)
+                return True
+        return False
+
+    def _weights(self, nodes: Sequence[Node]) -> dict[Node, float]:
+        bisector = self._bisector
+        worked = {node for node in nodes if self._has_worked(node)}
+        kinds = {kind for kind, passing in bisector.passing.items() if passing}
+        return suspicion.weights(nodes, self._faulty.facts, kinds, worked)
+
+    def _has_worked(self, node: Node) -> bool:
+        """What a node does outside a subgraph says little about what it does inside one."""
+        return not self._owners and self._own_form(node) in self._bisector.working_forms
+
+    def _is_trusted(self, node: Node) -> bool:
+        return self._has_worked(node) or suspicion.is_basic(node, self._faulty.facts)
 
     def _halve_suspects(self) -> None:
-        """The suspects are the first node of each form that has not been seen to work."""
-        forms = {node: self._form(node) for node in self._faulty.anchors if node not in self._shunned}
+        """The suspects are the first node of each form that has not been seen to work. They are halved by weight."""
+        faulty = self._faulty
+        forms = {node: self._form(node) for node in faulty.anchors if node not in self._shunned}
         firsts = {form: node for node, form in reversed(forms.items()) if form not in self._bisector.cleared}
         suspects = [node for node, form in forms.items() if firsts.get(form) is node]
-
-        def fails(group: list[Node]) -> bool:
-            nodes = self._faulty.with_context(group, _CONTEXT, self._shunned)
-            if self._fails(nodes, group):
-                return True
-            self._bisector.cleared.update(forms[node] for node in group)
-            return False
-
-        while len(suspects) > 1:
-            half = len(suspects) // 2
-            suspects = suspects[:half] if fails(suspects[:half]) else suspects[half:]
-        if suspects:
-            fails(suspects)
+        # Each suspect stands for the nodes between it and the plain tensors before it, too.
+        members = {node: faulty.with_context([node], 0, self._shunned) for node in suspects}
+        contexts = {node: faulty.with_context([node], _CONTEXT, self._shunned) for node in suspects}
+        everyone = list(dict.fromkeys(each for node in suspects for each in members[node]))
+        share = 1 / max(2, 1 + self._bisector.faults_found)
+        # Those that may fail by themselves. The others could only fail together with the nodes before them.
+        untried = {node for node in suspects if not all(map(self._is_trusted, members[node]))}
+        while suspects:
+            weights = self._weights(everyone)
+            # A node that has worked by itself may still be fused with those after it.
+            lent = {node: _LENT * weight for node, weight in weights.items() if self._has_worked(node)}
+            totals = {
+                node: sum(weights[each] for each in members[node]) + max(lent.get(each, 0) for each in contexts[node])
+                for node in suspects
+            }
+            group = suspicion.heaviest(totals, share)
+            if untried.isdisjoint(group):
+                nodes = faulty.with_context(group, _CONTEXT, self._shunned)
+            else:  # Without the other suspects, so that a failure points at the group.
+                depth = _CONTEXT if len(group) > 1 else 0
+                nodes = faulty.with_context(group, depth, self._shunned | (untried - {*group}))
+            culprit = self._fails(nodes, group)
+            if culprit is None:
+                inside = set(nodes)
+                done = {node for node in group if inside.issuperset(contexts[node])}
+                untried -= {*group}
+                self._bisector.cleared.update(forms[node] for node in done)
+                suspects = [node for node in suspects if node not in done]
+            elif len(group) == 1 or self._try_named(culprit.judgement):
+                return
+            else:
+                # The suspects in the context of the group stay suspects, as long as that is progress.
+                within = {*group, *untried.intersection(nodes).intersection(suspects)}
+                suspects = sorted(within if len(within) < len(suspects) else group, key=faulty.graph.index.position)
+                share = 1 / 2
 
     def _form(self, node: Node) -> Hashable:
         """Equal for nodes that differ only in names and weights, with the same operators before them."""
@@ -181,18 +233,21 @@ class _Halving:
         return self._owners, tuple(map(self._own_form, group)), tuple(before)
 
     def _own_form(self, node: Node) -> Hashable:
-        operands = []
-        for name in (*node.inputs, *node.outputs):
-            fact = self._faulty.facts[name]
-            setting = fact.tensor.key if fact.tensor and fact.tensor.size <= _SETTING_ELEMENTS else None
-            operands.append((fact.declaration().key, fact.stored, setting))
-        return node.kind, node.opset, node.attrs_key, tuple(operands)
+        if node not in self._forms:
+            self._forms[node] = suspicion.own_form(node, self._faulty.facts)
+        return self._forms[node]
 
     def _minimized(self, culprit: Culprit) -> Culprit:
+        if len(culprit.nodes) == 1:
+            return culprit
+        untried = [node for node in culprit.nodes if not self._is_trusted(node)]
+        if untried and (alone := self._fails(suspicion.heaviest(self._weights(untried), 0)[:1])):
+            return alone
         if len(culprit.nodes) > _FEW:
             culprit = self._shortest(culprit, lambda count: culprit.nodes[:count])
-        if alone := self._fails(culprit.nodes[-1:]):
+        if not self._has_worked(culprit.nodes[-1]) and (alone := self._fails(culprit.nodes[-1:])):
             return alone
+        culprit = self._without_basic_ends(culprit)
         nodes = culprit.nodes
         culprit = self._shortest(culprit, lambda count: nodes[-count:])
         culprit = self._thinned(culprit)
@@ -204,6 +259,12 @@ class _Halving:
             return self._fails(culprit.nodes[-1:], feed_sizes=True) or culprit
         return culprit
 
+    def _without_basic_ends(self, culprit: Culprit) -> Culprit:
+        nodes = culprit.nodes
+        places = [place for place, node in enumerate(nodes) if not suspicion.is_basic(node, self._faulty.facts)]
+        middle = nodes[places[0] : places[-1] + 1] if places else nodes
+        return (self._fails(middle) if 1 < len(middle) < len(nodes) else None) or culprit
+
     def _thinned(self, culprit: Culprit) -> Culprit:
         """Try without each stretch of nodes after the first, in ever shorter stretches."""
         tries = _THINNING_RUNS
@@ -212,10 +273,18 @@ class _Halving:
             rest = culprit.nodes[1:]
             for start in reversed(range(0, len(rest), length)[:tries]):
                 stretch = set(rest[start : start + length])
-                culprit = self._fails([node for node in culprit.nodes if node not in stretch]) or culprit
+                others = [node for node in culprit.nodes if node not in stretch]
+                if not self._is_foregone(others):
+                    culprit = self._fails(others) or culprit
                 tries -= 1
             length //= 2
         return culprit
+
+    def _is_foregone(self, nodes: Sequence[Node]) -> bool:
+        """A few nodes that have each worked, and of which none feeds another, will work side by side."""
+        results = {name for node in nodes for name in node.outputs if name}
+        is_apart = all(results.isdisjoint(node.reads) for node in nodes)
+        return is_apart and len(nodes) <= 2 and all(map(self._has_worked, nodes))
 
     def _shortest(self, culprit: Culprit, take: Callable[[int], Sequence[Node]]) -> Culprit:
         """The shortest run from one end that still fails."""

@@ -66,6 +66,12 @@ class FileProber:
         self._op = _SMOKE_OPS[0]
         self._versions = _COMMON_STAMPS[0]
         self._lists_weights = False
+        # The stamps that there is no reason to ask about.
+        self._presumed: set[Versions] = set()
+
+    def presume_working(self, model: Model) -> None:
+        """For a model that the runtime has read past its stamps."""
+        self._presumed.add(Versions.of(model))
 
     def _fails(self, question: object, part: Submodel) -> Judgement | None:
         if question not in self._answers:
@@ -114,20 +120,23 @@ class FileProber:
 
     def fault_of_versions(self, model: Model) -> FileFault | None:
         own = Versions.of(model)
-        base = self.working_stamps(model)
-        if base == own:
+        if own in self._presumed or (base := self.working_stamps(model)) == own:
             return None
 
         def first_refused(choices: Sequence[Versions]) -> int:
-            return bisect.bisect_left(choices, True, key=lambda versions: self._is_refused(versions))
+            """One operator finds the place, and the other is asked only there."""
+            place = bisect.bisect_left(choices, True, key=self._is_one_refused)
+            if place == len(choices) or self._is_refused(choices[place]):
+                return place
+            return bisect.bisect_left(choices, True, place, key=self._is_refused)
 
         step = 1 if own.opset > base.opset else -1
         opsets = [Versions(opset, base.ir_version) for opset in range(base.opset + step, own.opset + step, step)]
         versions = [Versions(base.opset, version) for version in range(base.ir_version + 1, own.ir_version + 1)]
-        if versions and self._is_refused(versions[-1]):
+        if versions and self._is_one_refused(versions[-1]):
             refused = versions[first_refused(versions[:-1])]
             what, settings = f"IR versions above {refused.ir_version - 1}", {"max_ir_version": refused.ir_version - 1}
-        elif opsets and self._is_refused(opsets[-1]):
+        elif opsets and self._is_one_refused(opsets[-1]):
             refused = opsets[first_refused(opsets[:-1])]
             last = refused.opset - step
             what = f"opsets {'above' if step > 0 else 'below'} {last}"
@@ -140,6 +149,10 @@ class FileProber:
         assert judgement
         return FileFault(what, settings, self._one_node(self._op, refused), judgement)
 
+    def _is_one_refused(self, versions: Versions) -> bool:
+        failure = self._fails((self._op, versions), self._one_node(self._op, versions))
+        return failure is not None and failure.symptom is not Symptom.WRONG
+
     def _is_refused(self, versions: Versions) -> bool:
         """One operator may have a fault in one version, which is no ceiling."""
         op = self._op
@@ -151,9 +164,12 @@ class FileProber:
         """Only what this model has is asked about."""
         self._versions = Versions.of(model)
         self._lists_weights = len(model.listed_weights) == len(model.graph.constants) > 0
-        for question in self._questions(model):
-            if judgement := self._fails(question.what, question.part):
-                yield FileFault(question.what, question.settings, question.part, judgement)
+        if any(self._fails((each.what, self._op), each.part) for each in self._questions(model)):
+            self.working_stamps(model)  # The questions must be put with an operator that works.
+            self._versions = Versions.of(model)
+            for question in self._questions(model):
+                if judgement := self._fails((question.what, self._op), question.part):
+                    yield FileFault(question.what, question.settings, question.part, judgement)
         if self._op != _SMOKE_OPS[0] and model.graph.constants and not self._lists_weights:
             plain = self._one_node(_SMOKE_OPS[0], self._versions)
             judgement = self._fails((_SMOKE_OPS[0], self._versions), plain)

@@ -8,8 +8,10 @@ from typing import Any
 
 from onnxfix._diagnosis.generalizing import Description, describe
 from onnxfix._diagnosis.observed import ObservedNode
+from onnxfix._diagnosis.quoting import quotable
 from onnxfix._diagnosis.trait import Row, Trait, restriction_row
 from onnxfix._graph import dtypes
+from onnxfix._graph.ir import Node
 from onnxfix._runtimes.judging import Judgement
 from onnxfix._runtimes.runtime import Symptom
 from onnxfix._support.errors import brief
@@ -27,8 +29,8 @@ class NodeFault:
     suspected: list[Trait] = field(default_factory=list)
     # The rules, or the conversion, after which the runtime got it right.
     cure: list[str] = field(default_factory=list)
-    # The nodes at fault, as the user knows them. Empty for a fault that only a rewrite ran into.
-    labels: list[str] = field(default_factory=list)
+    # The nodes at fault in the repaired model. Empty for a fault that only a cure ran into.
+    nodes: list[Node] = field(default_factory=list)
 
     @property
     def kind(self) -> str:
@@ -51,7 +53,7 @@ class LearnedTarget:
 
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """A list joins the one that the target has."""
-        target = applied(self._base, self.settings)
+        target = self.base()
         for key, value in settings.items():
             if key.endswith("_types"):
                 value = sorted({*value, *map(dtypes.name, getattr(target, key))})
@@ -72,11 +74,17 @@ class LearnedTarget:
     def rows(self) -> list[Row]:
         rows = []
         for fault in self.faults:
-            said = f", which said: {brief(fault.judgement.said, 200)}" if fault.symptom is not Symptom.WRONG else ""
+            said = "" if fault.symptom is Symptom.WRONG else brief(quotable(fault.judgement.said), 200)
+            evidence = f"measured in {self._runtime_title}" + (f", which said: {said}" if said else "")
             for description in self.descriptions(fault):
-                evidence = f"measured in {self._runtime_title}{said}"
-                rows.append({**restriction_row(fault.kind, description.traits, fault.symptom), "evidence": evidence})
+                row = restriction_row(fault.kind, description.traits, fault.symptom)
+                # A refusal quotes the `why`, also where the restriction only stands in the way of a rule.
+                rows.append(row | {"why": f"{row['why']} (a learned restriction)", "evidence": evidence})
         return rows
+
+    def base(self) -> Target:
+        """The target without the restrictions that were learned."""
+        return applied(self._base, self.settings)
 
     def target(self, more: Mapping[str, Any] | None = None) -> Target:
         """The target with all that is known, and these settings on top."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxfix._diagnosis import suspicion
 from onnxfix._diagnosis.bisect import Bisector, Culprit
 from onnxfix._diagnosis.curing import Curer, DryRepair, as_in
 from onnxfix._diagnosis.file_faults import FileFault, FileProber
@@ -9,8 +10,10 @@ from onnxfix._diagnosis.learned import LearnedTarget
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import Submodel
 from onnxfix._graph.inference import facts_of
+from onnxfix._graph.ir import Model
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
+from onnxfix._runtimes.runtime import Symptom
 from onnxfix._targets.target import Target
 
 # After this many forms of an operator in a row have failed, the others are not tried.
@@ -26,16 +29,27 @@ def failing_part(judge: Judge, candidate: Candidate) -> Submodel:
     return Submodel(candidate.model, feeds)
 
 
+def _likely_failing_part(candidate: Candidate, judgement: Judgement) -> Submodel | None:
+    """The same without a run, where the outputs tell the example, or the examples differ only in their values."""
+    shapes = {repr([getattr(value, "shape", ()) for value in each.feed.values()]) for each in candidate.examples}
+    if judgement.example is None and len(shapes) != 1:
+        return None
+    return Submodel(candidate.model, [candidate.examples[judgement.example or 0].feed])
+
+
 class Learner:
     """Turns each failure of a runtime into settings or restrictions of its target."""
 
-    def __init__(self, judge: Judge, target: Target, dry_repair: DryRepair) -> None:
+    def __init__(self, judge: Judge, target: Target, dry_repair: DryRepair, is_stored: bool) -> None:
+        """What is stored will meet other models, which is worth more runs."""
         self._judge = judge
         self.prober = FileProber(judge)
         self._bisector = Bisector(judge, self.prober)
         self.learned = LearnedTarget(target, judge.runtime.title, self._bisector.passing)
-        self._curer = Curer(self._bisector, self.learned, dry_repair)
+        self._curer = Curer(self._bisector, self.learned, dry_repair, is_stored)
         self.file_faults: list[FileFault] = []
+        # Those that have shown only once so far.
+        self.doubted: list[FileFault] = []
         # The nodes that were last found at fault.
         self.culprit: Culprit | None = None
         self._whole: Submodel | None = None
@@ -45,27 +59,58 @@ class Learner:
         self._judge.activity = "finding the fault"
         self._whole = self.culprit = None
         model = candidate.model
+        if self._is_past_the_stamps(model, judgement):
+            self.prober.presume_working(model)
         if ceiling := self.prober.fault_of_versions(model):
             return self._add(ceiling)
         if self.prober.gets_everything_wrong(model):
             return False
         if [fault for fault in self.prober.faults_of_interface(model) if self._add(fault)]:
             return True
-        whole = self._whole = failing_part(self._judge, candidate)
-        self.culprit = self._bisector.locate(whole, judgement)
+        if not candidate.examples:
+            return False
+        whole = self._whole = self._locate(candidate, judgement)
         if self.culprit is None:
             hints = self.prober.fault_of_hints(whole, judgement)
             return hints is not None and self._add(hints)
         return self._study(self.culprit, whole)
 
+    def _is_past_the_stamps(self, model: Model, judgement: Judgement) -> bool:
+        """Wrong numbers from a runtime that can compute, or a refusal of one node, are no objection to the file."""
+        if judgement.symptom is Symptom.WRONG:
+            return self._judge.computes_something
+        named = suspicion.named_in(judgement.said, model.graph.nodes)
+        is_ordinary = any(suspicion.is_basic(node, facts_of(model)) or node is model.graph.nodes[0] for node in named)
+        return bool(named) and not is_ordinary
+
+    def _locate(self, candidate: Candidate, judgement: Judgement) -> Submodel:
+        """Sets the culprit, and gives the model with the examples on which it was looked for."""
+        whole = _likely_failing_part(candidate, judgement)
+        self.culprit = self._bisector.locate(whole, judgement) if whole else None
+        if whole and (self.culprit or len(candidate.examples) == 1):
+            return whole
+        if whole:
+            self._bisector.cleared.clear()
+        whole = failing_part(self._judge, candidate)
+        self.culprit = self._bisector.locate(whole, judgement)
+        return whole
+
     def _add(self, fault: FileFault) -> bool:
         if any(known.what == fault.what for known in self.file_faults):
             return False
         self.file_faults.append(fault)
+        self.doubted.append(fault)
         self.learned.add_settings(fault.settings)
         return True
 
+    def settle_doubts(self) -> None:
+        """Have each fault of the file show again. That is cheapest just after a right run."""
+        while self.doubted:
+            self._bisector.require_again(self.doubted[0].part, self.doubted[0].judgement)
+            del self.doubted[0]
+
     def _study(self, culprit: Culprit, whole: Submodel) -> bool:
+        self._bisector.faults_found += 1
         facts = facts_of(culprit.part.model)
         node = culprit.observed.node
         for dtype in dict.fromkeys(facts[name].dtype for name in (*node.inputs, *node.outputs)):
@@ -78,7 +123,7 @@ class Learner:
         fault = self._curer.study(culprit, in_whole)
         descriptions = self.learned.descriptions(fault)
         alike = [each.node for each in _observed_nodes(whole) if any(one.fits(each) for one in descriptions)]
-        fault.labels = list(dict.fromkeys(each.label for each in (*culprit.nodes, *alike)))
+        fault.nodes = list({each.result: each for each in (*culprit.nodes, *alike)}.values())
         return True
 
     def learn_the_rest(self) -> bool:
@@ -116,7 +161,7 @@ class Learner:
                     failures += 1
                 else:
                     failures = 0
-                    fault.labels = [label for label in fault.labels if label != observed.node.label]
+                    fault.nodes = [node for node in fault.nodes if node.result != observed.node.result]
 
 
 def _observed_nodes(whole: Submodel) -> list[ObservedNode]:

@@ -144,7 +144,9 @@ def _of_presence(node: Subject, inputs: Sequence[str]) -> Iterator[Trait]:
         yield Trait(
             f"given({name}) and not constant({name})", f"{name} computed", cost, {"computed": [name]}, is_setting, name
         )
-        yield Trait(f"constant({name})", f"{name} constant", PLAUSIBLE if index else LIKELY)
+        is_data = index == 0 and _could_be_float(node, 0)
+        cost = PLAUSIBLE if index else LIKELY
+        yield Trait(f"constant({name})", f"{name} constant", cost, {}, is_data, name if is_data else "")
     yield Trait("", "more than one output", LIKELY, {"extra_outputs": True}, node.node.op not in ("Split", "TopK"))
     if not (schema := node.schema):
         return

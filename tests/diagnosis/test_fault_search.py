@@ -53,7 +53,11 @@ def test_a_fault_is_cured_and_learned(name, command, tmp_path):
     assert apply_passes(model, learned).model == result.model
 
 
-@pytest.mark.parametrize("name", PLANTED)
+# Each is one refused node, which `shrink` finds as it finds no-hardswish.
+ALIKE = {"negative-axis", "unequal-ranks", "new-sqrt", "needs-kernel-shape"}
+
+
+@pytest.mark.parametrize("name", [name for name in PLANTED if name not in ALIKE])
 def test_shrink_finds_the_nodes(name, command, cli, tmp_path):
     onnx.save(chained(PLANTED[name].text), tmp_path / "in.onnx")
     limit = ["--time-limit", limit_for(name)] if limit_for(name) else []
@@ -185,11 +189,11 @@ def test_a_small_error_that_is_no_rounding_is_not_excused(command):
 
 
 @pytest.mark.parametrize("name", ["wrong-leaky-relu", "fused-triple"])
-def test_one_fault_in_a_thousand_nodes_takes_at_most_25_runs(name, command):
+def test_one_fault_in_a_thousand_nodes_takes_at_most_12_runs(name, command):
     model = among_a_thousand(name)
     confirmation = apply_passes(model, runtime_command=command(name)).report["confirmation"]
     assert (len(confirmation["faults"]), confirmation["accepted"]) == (1, True)
-    assert confirmation["runs"] <= 25
+    assert confirmation["runs"] <= 12
 
 
 def test_learning_adds_to_a_file_and_keeps_its_text(command, tmp_path):

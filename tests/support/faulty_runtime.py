@@ -214,6 +214,16 @@ def dynamic_det(seen):
 
 
 @fault
+def det_of_rank_four(seen):
+    refuse([node for node in seen.nodes("Det") if len(seen.shape(node.input[0])) > 3])
+
+
+@fault
+def gather_from_constant(seen):
+    refuse([node for node in seen.nodes("Gather") if node.input[0] in seen.constants])
+
+
+@fault
 def float16(seen):
     """No fault: it rounds every tensor."""
     nodes = []
@@ -236,13 +246,23 @@ def last_of_ties(seen):
         node.attribute.append(helper.make_attribute("select_last_index", 1))
 
 
+def scale_outputs(seen, gain):
+    for value in seen.graph.output:
+        next(node for node in seen.graph.node if node.output[0] == value.name).output[0] += " right"
+        seen.graph.node.append(helper.make_node("Mul", [f"{value.name} right", "gain"], [value.name]))
+    seen.graph.initializer.append(numpy_helper.from_array(np.float32(gain), "gain"))
+
+
 @fault
 def slightly_off(seen):
     """As small as float16's error, but no rounding."""
-    for value in seen.graph.output:
-        seen.producers[value.name].output[0] += " right"
-        seen.graph.node.append(helper.make_node("Mul", [f"{value.name} right", "gain"], [value.name]))
-    seen.graph.initializer.append(numpy_helper.from_array(np.float32(1.003), "gain"))
+    scale_outputs(seen, 1.003)
+
+
+@fault
+def last_bit_off(seen):
+    """No fault."""
+    scale_outputs(seen, 1.0000001)
 
 
 def run(faults, path, inputs, outputs):

@@ -9,14 +9,15 @@ from typing import Any
 from onnxfix._diagnosis.measure.probe_models import ProbeModel
 from onnxfix._diagnosis.measure.runner import ProbeResult
 from onnxfix._diagnosis.measure.separating import separate
+from onnxfix._diagnosis.quoting import quotable
 from onnxfix._diagnosis.trait import Row, restriction_row
 from onnxfix._runtimes.runtime import Symptom
 from onnxfix._support.errors import brief
 from onnxfix._targets import conditions
 from onnxfix._targets.settings import CONDITION_KEYS, restriction_of
 
-# Paths, addresses and the probes' names for tensors.
-_PARTICULARS = re.compile(r"\S*/\S*/\S*|0x[0-9a-f]+|\b[xy]\d\b|\d\d:\d\d:\d\d\S*")
+# Addresses, times and the probes' names for tensors.
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\b[xy]\d\b|\d\d:\d\d:\d\d\S*")
 
 
 def is_absent(results: Sequence[ProbeResult]) -> bool:
@@ -47,8 +48,8 @@ def _rows(op: str, results: Mapping[ProbeModel, ProbeResult], what: str) -> Iter
                 "evidence": "measured",
                 "example": example.probe.text,
             }
-            if symptom is Symptom.REFUSED and results[example].said:
-                row["message"] = brief(_PARTICULARS.sub("...", results[example].said), 240)
+            if symptom is Symptom.REFUSED and (said := quotable(results[example].said)):
+                row["message"] = brief(_PARTICULARS.sub("...", said), 240)
             yield row
 
 
