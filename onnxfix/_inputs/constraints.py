@@ -115,6 +115,8 @@ class SizeConstraints:
         for axis, step in _steps(node):
             symbol = _size_at(node.input(0), axis)
             self._steps[symbol] = math.lcm(step, self._steps.get(symbol, 1))
+        if node.node.kind == "Attention" and node.input(0).rank == 4:
+            self._group_heads(*(self._leader(_size_at(node.input(index), 1)) for index in (0, 1)))
         if node.node.op in ("Conv", "ConvTranspose") and node.input(1).rank:
             self._ranks[node.node.inputs[0]] = node.input(1).rank or 0
 
@@ -142,6 +144,11 @@ class SizeConstraints:
             for rest in (unknown - Size.of(gap or 0), unknown + Size.of(gap or 0)):
                 if rest.atoms and rest.atoms <= self._names - {atom} and rest.least >= 0:
                     self._links[symbolic.as_dim(unknown)][SizeLink(rest, broadcasts)] = None
+
+    def _group_heads(self, of_queries: Dim, of_keys: Dim) -> None:
+        """Where both are free, the queries' heads must be a multiple of the keys'."""
+        if of_queries != of_keys and {of_queries, of_keys} <= self._symbols - self._sizes.keys():
+            self._sizes |= {of_queries: 6, of_keys: 2}
 
     def _join(self, first: Dim, second: Dim) -> None:
         if first == second:

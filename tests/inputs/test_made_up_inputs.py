@@ -100,3 +100,9 @@ def test_where_no_inputs_work_the_error_shows_the_option():
         result = apply_passes(parse(PICKY, shape=[1013, 1019]), **option)
         assert result.report["check"]["verdict"] == "passed"
         assert result.report["after"]["inputs"][0]["shape"] == ["n", "m"]
+
+
+def test_attention_gets_other_numbers_of_queries_and_keys():
+    text = "g (float[b,h,t,d] q, float[b,g,s,d] k, float[b,g,s,d] v) => (float[b,h,t,d] y) { y = Attention(q, k, v) }"
+    shapes = apply_passes(parse(text, 23, 11)).report["checked_shapes"][0]
+    assert shapes["q"][1] > shapes["k"][1] > 1 and shapes["q"][2] != shapes["k"][2]
