@@ -47,6 +47,7 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
     corrected = None
     if minds_types and not start.blockers:
         result.blockers += integers.broken_conditions(start.model, result.rewrites, context)
+        result.blockers += integers.survey_of(result.model, context).large_tables()
         corrected = integers.with_corrections(result.model, context, element_types.NAME)
     if not (carried or corrected or result.rewrites or result.blockers) and result.model.opset == model.opset:
         return None

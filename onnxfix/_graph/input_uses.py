@@ -18,7 +18,7 @@ _SIZED_BY_FIRST = op_classes.SHAPE_READERS | op_classes.operators(
 _SHRINKING = op_classes.RANKING | op_classes.operators("BitShift BitwiseAnd BitwiseOr BitwiseXor Div Mod Unique")
 
 
-class Use(enum.Flag):
+class Reliance(enum.Flag):
     """How the values count. An index, a size and a mask are none of these."""
 
     NONE = 0
@@ -28,12 +28,12 @@ class Use(enum.Flag):
     EXACT = enum.auto()
 
 
-def uses_of(name: str, model: Model, ranges: ValueRanges) -> Use:
+def reliance_on(name: str, model: Model, ranges: ValueRanges) -> Reliance:
     if _is_mask(name, model, ranges):
-        return Use.NONE
+        return Reliance.NONE
     facts = facts_of(model)
     index = model.graph.index
-    found = Use.NONE
+    found = Reliance.NONE
     carriers = {name}
     for node in index.nodes:
         if carriers.isdisjoint(_data(node)):
@@ -44,12 +44,12 @@ def uses_of(name: str, model: Model, ranges: ValueRanges) -> Use:
         elif dtype in dtypes.INTEGERS:
             carriers.add(node.result)
             if node.kind in _SHRINKING and node.kind != "Div":
-                found |= Use.EXACT
+                found |= Reliance.EXACT
             elif node.kind in ("Clip", "Div", "Max", "Min"):
-                found |= Use.MAGNITUDE
+                found |= Reliance.MAGNITUDE
         elif dtype != dtypes.BOOL:
-            found |= Use.MAGNITUDE
-    return found | Use.EXACT if any(map(index.is_output, carriers)) else found
+            found |= Reliance.MAGNITUDE
+    return found | Reliance.EXACT if any(map(index.is_output, carriers)) else found
 
 
 def _data(node: Node) -> tuple[str, ...]:
@@ -60,12 +60,12 @@ def _data(node: Node) -> tuple[str, ...]:
     return node.inputs if node.kind in _OF_SEVERAL else node.inputs[:1]
 
 
-def _comparison(node: Node, carriers: set[str], ranges: ValueRanges) -> Use:
+def _comparison(node: Node, carriers: set[str], ranges: ValueRanges) -> Reliance:
     """Against 0 or 1 it is a mask, and against a position a length."""
     others = [ranges[name] for name in node.inputs if name not in carriers]
     if not others or others[0].inputs:
-        return Use.EXACT
-    return Use.NONE if others[0].is_assumed or others[0].magnitude <= 1 else Use.MAGNITUDE
+        return Reliance.EXACT
+    return Reliance.NONE if others[0].is_assumed or others[0].magnitude <= 1 else Reliance.MAGNITUDE
 
 
 def _is_mask(name: str, model: Model, ranges: ValueRanges) -> bool:

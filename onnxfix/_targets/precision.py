@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.input_uses import Use, uses_of
+from onnxfix._graph.input_uses import Reliance, reliance_on
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.value_ranges import Declared, Interval, ValueRanges
 from onnxfix._support.wording import first_few
@@ -72,6 +72,16 @@ class PrecisionSurvey:
             nodes = [node for node in self._under(limit) if not _is_correctable(node, limit)]
             yield from self.beyond(nodes, limit.exact_below, f"{target.title} {limit.why}")
 
+    def large_tables(self) -> Iterator[Problem]:
+        """The lookups whose computed indices the target cannot hold, such as those into a flattened image."""
+        for limit in self._limits:
+            for node in self._under(limit):
+                if node.kind in ("Gather", "GatherElements") and not self._facts[node.inputs[1]].tensor:
+                    sizes = self._facts[node.inputs[0]].static_shape
+                    if sizes and (rows := sizes[node.attrs.get("axis", 0)]) > limit.exact_below:
+                        why = f"{self._target.title} {limit.why}, and this picks among {rows:,} rows"
+                        yield Problem.at(node, why, "Use smaller sizes, or a smaller batch.")
+
     def beyond(
         self, nodes: Iterable[Node], limit: int, why: str, types: frozenset[int] = _WIDE_INTEGERS
     ) -> Iterator[Problem]:
@@ -109,16 +119,16 @@ class PrecisionSurvey:
     def _held_as(self, name: str) -> int:
         dtype = self._facts[name].dtype
         if dtype in _WIDE_INTEGERS and any("*" in each.ops for each in self._limits):
-            return dtypes.FLOAT if self._may_be_large(name, Use.EXACT) else 0
+            return dtypes.FLOAT if self._may_be_large(name, Reliance.EXACT) else 0
         if dtype not in self._target.narrowed_types:
             return 0
         if dtype == dtypes.INT64:
-            return dtypes.INT32 if self._may_be_large(name, Use.EXACT | Use.MAGNITUDE) else 0
+            return dtypes.INT32 if self._may_be_large(name, Reliance.EXACT | Reliance.MAGNITUDE) else 0
         return dtypes.FLOAT if dtype == dtypes.DOUBLE else 0
 
-    def _may_be_large(self, name: str, harmful: Use) -> bool:
+    def _may_be_large(self, name: str, harmful: Reliance) -> bool:
         ranges = self._ranges(_LARGE)
-        return bool(ranges[name].inputs and uses_of(name, self._model, ranges) & harmful)
+        return bool(ranges[name].inputs and reliance_on(name, self._model, ranges) & harmful)
 
     def float64_problems(self, anyway: str) -> Iterator[Problem]:
         """The nodes that need the digits which float32 drops, such as a difference of two times.

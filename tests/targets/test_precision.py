@@ -85,3 +85,9 @@ def test_float64_that_came_from_float32_needs_no_word():
     text = """g (float[4] x, float[4] z) => (float[4] y) {
         a = Cast<to=11>(x)  b = Cast<to=11>(z)  s = Sub(a, b)  y = Cast<to=1>(s) }"""
     assert apply_passes(parse(text), "openvino").report["warnings"] == []
+
+
+def test_a_rewrite_may_not_index_more_pixels_than_opencv_4_can_count():
+    text = "g (float[1,1,5000,5000] x, float[1,4,4,2] grid) => (float[1,1,4,4] y) { y = GridSample(x, grid) }"
+    with pytest.raises(UnsupportedError, match="picks among 25,0"):
+        apply_passes(parse(text), "opencv:4.14", no_verify=True)
