@@ -44,7 +44,7 @@ def without_selections(model: Model, context: Context, selections: list[Node]) -
     while plan.chosen:
         rewriter = Rewriter(model, context.bounds(model))
         for g in rewriter.editors():
-            _Walk(g, plan).run()
+            _SelectionWalk(g, plan).run()
         if not plan.reasons:
             if not (rewritten := rewriter.finish(richer_opsets(model, context.target))):
                 break
@@ -83,7 +83,7 @@ def _rows_read(model: Model, chosen: Mapping[str, Node]) -> dict[str, int]:
     return found
 
 
-class _Walk:
+class _SelectionWalk:
     """The old nodes all stay. Those that nothing reads in the end are removed with the selection."""
 
     def __init__(self, g: Editor, plan: _Plan) -> None:
