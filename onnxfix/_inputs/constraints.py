@@ -205,6 +205,8 @@ def _in_attention(node: Operands) -> Iterator[_Equal]:
     if node.given("attn_mask"):
         earlier = _size_at(node.input(4), 2) if node.given("past_key") else 0
         yield _Equal(3, -1, symbolic.total([earlier, _size_at(node.input(1), -2)]), against=1)
+        if (queries := _size_at(node.input(0), -2)) != 1:
+            yield _Equal(3, -2, queries, against=0)
         if node.input(3).rank == 4 and (batch := _size_at(node.input(0), 0)) != 1:
             yield _Equal(3, 0, batch, against=0)
 
