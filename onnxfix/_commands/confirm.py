@@ -73,6 +73,8 @@ def confirm_at_hand(repairer: Repairer) -> tuple[Confirmation | None, str | None
             return confirm(runtime, repairer), None
         except RunsNothing as error:
             return None, str(error)
+        except InputError as error:
+            raise InputError(f"{error} With --no-confirm, the runtime is not asked.") from None
 
 
 def confirm(runtime: Runtime, repairer: Repairer) -> Confirmation:

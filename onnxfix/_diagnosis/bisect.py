@@ -22,7 +22,10 @@ _CONTEXT = 4
 # Up to this many nodes are tried one by one.
 _FEW = 12
 _THINNING_RUNS = 40
+# How much of its weight a node that works by itself lends to those after it.
 _LENT = 0.3
+# After a group has passed, the next one's share of the weight is this much larger.
+_GROWTH = 1.5
 # A message that fits more forms than this is no help.
 _CLUES = 3
 
@@ -212,6 +215,7 @@ class _Halving:
                 inside = set(nodes)
                 done = {node for node in group if inside.issuperset(contexts[node])}
                 untried -= {*group}
+                share = min(1 / 2, share * _GROWTH)
                 self._bisector.cleared.update(forms[node] for node in done)
                 suspects = [node for node in suspects if node not in done]
             elif len(group) == 1 or self._try_named(culprit.judgement):

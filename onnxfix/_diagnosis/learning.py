@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnxfix._diagnosis import suspicion
 from onnxfix._diagnosis.bisect import Bisector, Culprit
 from onnxfix._diagnosis.curing import Curer, DryRepair, as_in
 from onnxfix._diagnosis.file_faults import FileFault, FileProber
@@ -10,7 +9,6 @@ from onnxfix._diagnosis.learned import LearnedTarget
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.submodels import Submodel
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Model
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import Symptom
@@ -59,7 +57,8 @@ class Learner:
         self._judge.activity = "finding the fault"
         self._whole = self.culprit = None
         model = candidate.model
-        if self._is_past_the_stamps(model, judgement):
+        # Wrong numbers from a runtime that can compute are no objection to the stamps.
+        if judgement.symptom is Symptom.WRONG and self._judge.computes_something:
             self.prober.presume_working(model)
         if ceiling := self.prober.fault_of_versions(model):
             return self._add(ceiling)
@@ -74,14 +73,6 @@ class Learner:
             hints = self.prober.fault_of_hints(whole, judgement)
             return hints is not None and self._add(hints)
         return self._study(self.culprit, whole)
-
-    def _is_past_the_stamps(self, model: Model, judgement: Judgement) -> bool:
-        """Wrong numbers from a runtime that can compute, or a refusal of one node, are no objection to the file."""
-        if judgement.symptom is Symptom.WRONG:
-            return self._judge.computes_something
-        named = suspicion.named_in(judgement.said, model.graph.nodes)
-        is_ordinary = any(suspicion.is_basic(node, facts_of(model)) or node is model.graph.nodes[0] for node in named)
-        return bool(named) and not is_ordinary
 
     def _locate(self, candidate: Candidate, judgement: Judgement) -> Submodel:
         """Sets the culprit, and gives the model with the examples on which it was looked for."""
