@@ -13,9 +13,9 @@ from dataclasses import replace
 from onnx import checker, helper, shape_inference
 
 from onnxfix._graph import dtypes, schemas, shapes, symbolic, values
+from onnxfix._graph.contrib_results import contrib_results
 from onnxfix._graph.facts import UNKNOWN, Fact, either
 from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.op_classes import operators
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
@@ -23,11 +23,6 @@ from onnxfix._graph.writing import write_node
 from onnxfix._support.errors import brief
 
 SMALL_ELEMENTS = 1024
-# Operators of other domains whose first result has the type and shape of their first input.
-_LIKE_FIRST_INPUT = operators(
-    """BiasGelu FastGelu Gelu QuickGelu SkipLayerNormalization SkipSimplifiedLayerNormalization
-    SimplifiedLayerNormalization"""
-)
 _CACHE_ENTRIES = 50_000
 _cache: dict[Hashable, tuple[Fact, ...] | str] = {}
 _by_graph: weakref.WeakKeyDictionary[Graph, Facts] = weakref.WeakKeyDictionary()
@@ -127,8 +122,7 @@ class Facts(dict[str, Fact]):
     def _results(self, node: Node, limit: int) -> Sequence[Fact]:
         schema = schemas.of(node)
         if schema is None:
-            like_first = node.op in _LIKE_FIRST_INPUT and node.inputs
-            return [Fact(self[node.inputs[0]].dtype, self[node.inputs[0]].shape)] if like_first else []
+            return contrib_results(Operands(node, self))[: len(node.outputs)]
         if node.kind in ("If", "Loop", "Scan") and not schema.misfit(node) and node.bodies:
             return {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op](node)
         if node.bodies:

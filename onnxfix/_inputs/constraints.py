@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxfix._graph import dtypes, op_classes, symbolic, values
+from onnxfix._graph.contrib_results import head_width
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
@@ -48,6 +49,7 @@ class SizeConstraints:
     def __init__(self, model: Model) -> None:
         self._facts = facts_of(model)
         self._sizes: dict[Dim | Place, int] = {}
+        self._required: dict[Dim, int] = {}
         self._steps: dict[Dim, int] = {}
         self._leaders: dict[Dim, Dim] = {}
         self._ranks: dict[str, int] = {}
@@ -69,6 +71,10 @@ class SizeConstraints:
     def size(self, name: str, axis: int, rank: int) -> int | None:
         keys = ((name, axis), (name, axis - rank), self.symbol(name, axis))
         return next((self._sizes[key] for key in keys if key in self._sizes), None)
+
+    def required_size(self, name: str, axis: int) -> int | None:
+        """As `size`, where not even a size of 1 would do instead."""
+        return self._required.get(self._own_symbol(name, axis))
 
     def step(self, name: str, axis: int) -> int:
         """The patch or block that the axis is cut into."""
@@ -107,6 +113,8 @@ class SizeConstraints:
                 self._sizes.setdefault((name, demand.axis), demand.size)
                 if own in self._symbols:
                     self._sizes.setdefault(self._leader(own), demand.size)
+                if own in self._symbols and demand.against is None and not self._index.is_inside(node.node, "If"):
+                    self._required.setdefault(own, demand.size)
             elif own in self._symbols and demand.size in self._symbols:
                 self._join(self._leader(own), self._leader(demand.size))
             self._solve(own, demand.size, broadcasts=demand.against is not None)
@@ -183,7 +191,9 @@ def _equalities(node: Operands) -> Iterator[_Equal]:
     elif node.node.kind == "Attention":
         yield from _in_attention(node)
     elif op == "GroupQueryAttention":
-        yield from (_Equal(index, 0, _size_at(node.input(0), 0)) for index in (3, 4) if index < len(node.node.inputs))
+        for cache in range(3, min(len(node.node.inputs), 5)):
+            yield _Equal(cache, 0, _size_at(node.input(0), 0))
+            yield _Equal(cache, 3, head_width(node))
         yield from _same_length(node, 3, 4)
     elif weight := node.input(1).static_shape:
         yield from _from_weight(node, weight)

@@ -44,6 +44,9 @@ def following_sizes(model: Model, named: Mapping[Dim, int], least_broadcast: int
     def settled(place: Place) -> int | None:
         if open_places[place] in known:
             return known[open_places[place]]
+        name, axis = place
+        if demanded := constraints.required_size(name, axis):
+            return demanded
         for link in constraints.links(*place):
             value = value_of(link.formula, known)
             if value is not None and (value >= least_broadcast or not link.broadcasts):
