@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import Graph, Model, Namer, Node, map_graphs
+import numpy as np
+
+from onnxfix._toolkit.graph import Graph, Model, Namer, Node, Tensor, map_graphs, prune_orphans
 from onnxfix._toolkit.passes import Context, Interface, Outcome, SampleMap
 
 
 def compute_outputs(model: Model, context: Context) -> Outcome | None:
     target = context.target
-    shield = _Shield(model)
+    shield = _Shield(model, context)
     graph = shield.subgraph_results(model.graph)
     if not target.constant_outputs and not target.implicit_batch:
         graph = shield.constant_outputs(graph)
@@ -28,12 +30,26 @@ def compute_outputs(model: Model, context: Context) -> Outcome | None:
 
 
 class _Shield:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, context: Context) -> None:
+        self._objects = context.objector(model)
+        self._constants = model.graph.all_constants()
         self._namer = Namer.for_tensors(model.graph)
         self._opset = model.opset
 
     def _identity(self, source: str, result: str) -> Node:
         return Node("Identity", (source,), (result,), {}, self._opset)
+
+    def _copy(self, source: str, result: str, constants: dict[str, Tensor]) -> Node:
+        """An Identity, or ConstantOfShape for an empty constant that the target would misread."""
+        identity = self._identity(source, result)
+        tensor = self._constants.get(source)
+        if tensor is None or tensor.size or not self._objects(identity):
+            return identity
+        shape = self._namer.fresh(f"{source}_shape")
+        constants[shape] = Tensor(np.array(tensor.shape, np.int64))
+        return Node(
+            "ConstantOfShape", (shape,), (result,), {"value": Tensor(np.zeros(1, tensor.array.dtype))}, self._opset
+        )
 
     def subgraph_results(self, graph: Graph) -> Graph:
         return graph.with_nodes([node.map_bodies(lambda body: map_graphs(body, self._body)) for node in graph.nodes])
@@ -42,14 +58,18 @@ class _Shield:
         unclaimed = {*body.input_names, *(name for node in body.nodes for name in node.outputs)}
         added = []
         outputs = []
+        constants = dict(body.constants)
         for port in body.outputs:
             if port.name in unclaimed:
                 unclaimed.remove(port.name)
                 outputs.append(port)
             else:
-                added.append(self._identity(port.name, self._namer.fresh(f"{port.name}_out")))
+                added.append(self._copy(port.name, self._namer.fresh(f"{port.name}_out"), constants))
                 outputs.append(replace(port, name=added[-1].result))
-        return replace(body, nodes=(*body.nodes, *added), outputs=tuple(outputs)) if added else body
+        if not added:
+            return body
+        shielded = replace(body, nodes=(*body.nodes, *added), outputs=tuple(outputs), constants=constants)
+        return prune_orphans(shielded, body)
 
     def constant_outputs(self, graph: Graph) -> Graph:
         constants = dict(graph.constants)

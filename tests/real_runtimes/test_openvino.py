@@ -208,3 +208,11 @@ def test_renaming_the_tensors_does_not_raise_a_threshold_again():
     twice = apply_passes(once, "openvino").model
     values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in twice.graph.initializer}
     assert values[twice.graph.node[0].input[3]] == np.nextafter(np.float32(0.5), np.float32(1))
+
+
+def test_an_empty_result_of_a_branch_keeps_its_rank():
+    source = parse("""g (float[2, 3] x, bool cached) => (float[n, 3] y) { y = If (cached) <
+        then_branch = step () => (float[0, 3] p) { p = Constant <value = float[0, 3] {}> () },
+        else_branch = prompt () => (float[2, 3] q) { q = Relu (x) }> }""")
+    result = apply_passes(source, "openvino", confirm=True, no_retry=True).model
+    assert run(result, normal(2, 3), np.array(True))[0].shape == (0, 3)
