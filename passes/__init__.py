@@ -14,7 +14,7 @@ from .interface.class_scores import unzip_class_scores
 from .interface.finishing import finish
 from .interface.names import stabilize_names
 from .interface.outputs import remove_outputs
-from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_qdq
+from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_blocked, restate_as_qdq
 from .repair import repair
 from .sizes.data_dependent import fix_selected_sizes
 from .sizes.importers import restate_sizes
@@ -50,6 +50,7 @@ _PIPELINE = (
     Pass("fixed-sizes", fix_selected_sizes, avoids_failures=True),
     Pass("qdq", restate_as_qdq, avoids_failures=True),
     Pass("signedness", change_signedness, avoids_failures=True),
+    Pass("blocked-weights", restate_as_blocked, avoids_failures=True),
     Pass("quantized-to-float", compute_in_floats, asked_by=lambda options: options.dequantize, avoids_failures=True),
     Pass("quantized-lstm", compute_lstm_in_floats, asked_by=lambda options: options.dequantize),
     Pass(

@@ -123,6 +123,8 @@ class Target:
     size_max_rank: int = 0
     # False where all that a size depends on counts as arithmetic on sizes, back to the inputs.
     sizes_from_data: bool = True
+    # Whether it reads small weights through a blocked DequantizeLinear, in front of a Transpose or a Gather.
+    blocked_weights: bool = False
     folds_at_import: tuple[str, ...] = ()
     prefer: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)

@@ -1,9 +1,10 @@
-"""onnxruntime's operators whose weights are packed in blocks of a few bits, with the weights unpacked to floats."""
+"""onnxruntime's operators whose weights are packed in blocks of a few bits: reading them, and their float forms."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -35,10 +36,43 @@ def broadcast_parameter(parameter: Array, shape: tuple[int, ...], axis: int, blo
     return parameter
 
 
-def _constant(value: Value | None, what: str) -> Array:
-    require(value and value.known is not None, f"its {what} must be constant")
-    assert value and value.known is not None
-    return value.known
+@dataclass(frozen=True)
+class Blocks:
+    """Weights as unsigned codes, with a scale and a zero point for each block along one axis."""
+
+    codes: Array
+    scales: Array
+    zero_points: Array
+    bits: int
+    size: int
+    axis: int = 1
+    # The block of each position along the axis, where they are not in order.
+    groups: Array | None = None
+
+    def spread(self, parameter: Array) -> Array:
+        """One number for each block, shaped to broadcast against the codes."""
+        if self.groups is not None and parameter.size > 1:
+            return np.take(parameter, self.groups, self.axis)
+        return broadcast_parameter(parameter, self.codes.shape, self.axis, self.size)
+
+    def floats(self) -> Array:
+        values = self.codes.astype(np.float32)
+        values -= self.spread(self.zero_points)
+        values *= self.spread(self.scales)
+        return values.astype(self.scales.dtype, copy=False)
+
+
+def _stored_name(g: Builder, value: Value) -> str:
+    """The constant behind any Reshapes, which is how tied weights are shared."""
+    source = g.producer(value)
+    return _stored_name(g, g.value(source.node.inputs[0])) if source and source.node.kind == "Reshape" else value.name
+
+
+def _constant(g: Builder, value: Value | None, what: str) -> Array:
+    known = g.value(_stored_name(g, value)).known if value else None
+    require(known is not None, f"its {what} must be constant")
+    assert value and known is not None
+    return known.reshape(value.sizes)
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
@@ -54,28 +88,32 @@ def _required(g: Builder, *names: str) -> list[int]:
     return [g.node.attrs[name] for name in names]
 
 
-def _matmul_n_bits(g: Builder) -> Outputs:
+def multiplied_blocks(g: Builder) -> tuple[Blocks, Value, Value | None]:
+    """A MatMulNBits' weights, as [N, K], its input and its bias."""
     x, packed, scales, zero_points, groups, bias = padded_inputs(g.inputs, 6)
     assert x
     require(not g.node.attrs.get("weight_prepacked"), "its weights are laid out for one kind of GPU")
     inner, columns, block_size = _required(g, "K", "N", "block_size")
     bits = g.node.attrs.get("bits", 4)
-    blocks = math.ceil(inner / block_size)
-    codes = _constant(packed, "weights")
-    factors = _constant(scales, "scales")
+    count = math.ceil(inner / block_size)
+    codes = _constant(g, packed, "weights")
+    factors = _constant(g, scales, "scales")
     require(
-        codes.size * _BYTE == columns * blocks * block_size * bits and factors.size == columns * blocks,
+        codes.size * _BYTE == columns * count * block_size * bits and factors.size == columns * count,
         "the sizes of its weights and scales do not fit K, N and block_size",
     )
-    block_of = _constant(groups, "g_idx")[:inner] if groups else np.arange(inner) // block_size
-    matrix = _unpacked(codes.reshape(columns, -1), bits)[:, :inner].astype(np.float32)
+    offsets = np.array(1 << (bits - 1))
     if zero_points:
-        offsets = _constant(zero_points, "zero points").reshape(columns, -1)
-        matrix -= (_unpacked(offsets, bits) if zero_points.dtype == dtypes.UINT8 else offsets)[:, block_of]
-    else:
-        matrix -= 1 << (bits - 1)
-    matrix *= factors.reshape(columns, blocks)[:, block_of]
-    y = x @ g.weights(np.ascontiguousarray(matrix.T, factors.dtype))
+        offsets = _constant(g, zero_points, "zero points").reshape(columns, -1)
+        offsets = (_unpacked(offsets, bits) if zero_points.dtype == dtypes.UINT8 else offsets)[:, :count]
+    codes = _unpacked(codes.reshape(columns, -1), bits)[:, :inner]
+    order = _constant(g, groups, "g_idx")[:inner] if groups else None
+    return Blocks(codes, factors.reshape(columns, count), offsets, bits, block_size, groups=order), x, bias
+
+
+def _matmul_n_bits(g: Builder) -> Outputs:
+    blocks, x, bias = multiplied_blocks(g)
+    y = x @ g.weights(np.ascontiguousarray(blocks.floats().T))
     return [y + bias if bias else y]
 
 
@@ -84,9 +122,9 @@ def _matmul_bnb4(g: Builder) -> Outputs:
     assert x
     inner, columns, block_size = _required(g, "K", "N", "block_size")
     require(g.node.attrs.get("quant_type") in (0, 1), "its quant_type is neither FP4 nor NF4")
-    factors = _constant(largest, "scales").ravel()
+    factors = _constant(g, largest, "scales").ravel()
     # Here the high half of a byte comes first.
-    codes = _unpacked(_constant(packed, "weights").reshape(-1, 1), 4)[:, ::-1].ravel()[: inner * columns]
+    codes = _unpacked(_constant(g, packed, "weights").reshape(-1, 1), 4)[:, ::-1].ravel()[: inner * columns]
     require(codes.size == inner * columns <= factors.size * block_size, "it has too few weights or scales")
     values = _CODE_BOOKS[g.node.attrs["quant_type"]].astype(np.float32)[codes]
     matrix = (values * np.repeat(factors, block_size)[: codes.size]).reshape(columns, inner)
@@ -95,20 +133,29 @@ def _matmul_bnb4(g: Builder) -> Outputs:
     return [x @ g.weights(np.ascontiguousarray(matrix, factors.dtype))]
 
 
-def _gather_block_quantized(g: Builder) -> Outputs:
+def gathered_blocks(g: Builder) -> tuple[Blocks, Value]:
+    """A GatherBlockQuantized's table, and its indices."""
     data, indices, scales, zero_points = padded_inputs(g.inputs, 4)
-    codes = _constant(data, "table")
-    factors = _constant(scales, "scales")
-    offsets = _constant(zero_points, "zero points") if zero_points else np.zeros(())
-    axis = g.node.attrs.get("quantize_axis", 1)
-    block_size = g.node.attrs.get("block_size", 128)
-    if codes.dtype == np.uint8:
+    codes = _constant(g, data, "table")
+    factors = _constant(g, scales, "scales")
+    assert data and indices
+    offsets = _constant(g, zero_points, "zero points") if zero_points else np.zeros(())
+    axis = g.node.attrs.get("quantize_axis", 1) % codes.ndim
+    if data.dtype == dtypes.UINT8:
         bits = g.node.attrs.get("bits", 4)
         codes = _unpacked(codes, bits)
-        offsets = _unpacked(offsets, bits) if zero_points else np.array(1 << (bits - 1))
-    table = codes.astype(np.float32) - broadcast_parameter(offsets.astype(np.float32), codes.shape, axis, block_size)
-    table *= broadcast_parameter(factors.astype(np.float32), codes.shape, axis, block_size)
-    return [g.Gather(g.weights(table.astype(factors.dtype)), indices, axis=g.node.attrs.get("gather_axis", 0))]
+        offsets = _unpacked(offsets, bits)[..., : factors.shape[-1]] if zero_points else np.array(1 << (bits - 1))
+    else:
+        require(data.dtype in (dtypes.INT4, dtypes.UINT4), "its table has an unusual type")
+        bits = 4
+        lowest = -8 if data.dtype == dtypes.INT4 else 0
+        codes, offsets = (array.astype(np.int8) - lowest for array in (codes, offsets))
+    return Blocks(codes, factors, offsets, bits, g.node.attrs.get("block_size", 128), axis), indices
+
+
+def _gather_block_quantized(g: Builder) -> Outputs:
+    blocks, indices = gathered_blocks(g)
+    return [g.Gather(g.weights(blocks.floats()), indices, axis=g.node.attrs.get("gather_axis", 0))]
 
 
 PACKED_WEIGHTS: dict[str, Callable[[Builder], Outputs]] = {
