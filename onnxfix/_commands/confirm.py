@@ -23,7 +23,7 @@ from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
 from onnxfix._runtimes.runtime import Runtime, Symptom, connect
 from onnxfix._runtimes.target_files import heading, require_target_file, settings_for
-from onnxfix._runtimes.trouble import STEADY_RUNS, Trouble, Unsteady
+from onnxfix._runtimes.trouble import STEADY_RUNS, Inconclusive, Unsteady
 from onnxfix._support.errors import InputError
 from onnxfix._targets import writing
 from onnxfix._targets.objections import Problem
@@ -89,9 +89,9 @@ def confirm(runtime: Runtime, repairer: Repairer) -> Confirmation:
     try:
         confirmation = _confirm_with(judge, repairer)
     except Unsteady as unsteady:
-        raise Trouble(runtime.title, "answers differently from run to run", unsteady.failure.said) from None
+        raise Inconclusive(runtime.title, "answers differently from run to run", unsteady.failure.said) from None
     if doubted.symptom is Symptom.WRONG and confirmation.accepted and not confirmation.faults:
-        raise Trouble(runtime.title, "gave wrong outputs that did not show again", doubted.said)
+        raise Inconclusive(runtime.title, "gave wrong outputs that did not show again", doubted.said)
     if confirmation.accepted:
         confirmation.text += f". Since a failure came and went, it had to do so {STEADY_RUNS} times in a row"
     return confirmation
@@ -104,7 +104,7 @@ def _confirm_with(judge: Judge, repairer: Repairer) -> Confirmation:
     try:
         judgement, blockers = _try_until_right(judge, learner, repairer, origins)
         learner.settle_doubts()
-    except (Unsteady, Trouble):
+    except (Unsteady, Inconclusive):
         raise
     except BaseException:
         # What took minutes to find must not be lost to Ctrl-C or a dropped connection.

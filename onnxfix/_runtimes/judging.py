@@ -112,7 +112,9 @@ class Judge:
     def require_again(self, candidate: Candidate, failure: Judgement) -> None:
         """A fault is believed once it has shown again after a right run. Raises Unsteady if it does not."""
         if not self._was_right and self._control and (control := self.judge(self._control)).symptom:
-            raise trouble.Trouble(self.runtime.title, "now fails on a model that it got right before", control.said)
+            raise trouble.Inconclusive(
+                self.runtime.title, "now fails on a model that it got right before", control.said
+            )
         if self.judge(candidate).symptom is None:
             raise trouble.Unsteady(failure)
 
@@ -131,7 +133,7 @@ class Judge:
             outcome = f"{answer.symptom.value}: {answer.said}" if answer.symptom else "accepted"
             _log.debug("run %d, %s at opset %d, ending in %s: %s", self.runtime.runs, size, model.opset, ops, outcome)
         if answer.symptom and trouble.is_of_the_surroundings(answer.said):
-            raise trouble.Trouble(self.runtime.title, "has trouble with its machine", answer.said)
+            raise trouble.Inconclusive(self.runtime.title, "has trouble with its machine", answer.said)
         return answer
 
     def weigh(self, candidate: Candidate, answer: Answer) -> Judgement:

@@ -24,7 +24,7 @@ _OF_THE_SURROUNDINGS = re.compile(
 STEADY_RUNS = 8
 
 
-class Trouble(InputError):
+class Inconclusive(InputError):
     """The runtime fails for a reason other than the model."""
 
     def __init__(self, runtime: str, how: str, said: str) -> None:
@@ -61,5 +61,5 @@ def settled(runtime: str, judge_once: Callable[[], Judgement]) -> Judgement:
         if len(failures) == (3 if is_refused else 2):
             return judgement
     if failures:
-        raise Trouble(runtime, "fails now and then on a model that it otherwise gets right", failures[0].said)
+        raise Inconclusive(runtime, "fails now and then on a model that it otherwise gets right", failures[0].said)
     return judgement
