@@ -31,6 +31,8 @@ REFERENCE = "the ONNX reference evaluator"
 _CANNOT_LOAD = ("NOT_IMPLEMENTED", "under development", "not a registered function", "No Op registered", "layout == 1")
 # The newest that the oldest supported onnxruntime reads. It ties no feature to a later one.
 _IR_VERSION = 10
+# The last opset in which onnxruntime has the operators that ONNX retired, such as ImageScaler.
+_LAST_WITH_RETIRED = 9
 _CANNOT_RUN = ("NOT_IMPLEMENTED", "not implemented for CPU")
 _THREADED_BYTES = 1 << 20
 _REFERENCE_SLOWNESS = 4
@@ -93,6 +95,12 @@ def is_plugin(node: Node, model: Model) -> bool:
     return not any((function.domain, function.name) == (node.domain, node.op) for function in model.header.functions)
 
 
+def _is_all_retired(model: Model) -> bool:
+    """Whether ONNX has none of the nodes, so that the opset means nothing to them."""
+    nodes = model.graph.nodes
+    return model.opset > _LAST_WITH_RETIRED and bool(nodes) and not any(n.domain or schemas.of(n) for n in nodes)
+
+
 def _repeatable(node: Node) -> Node:
     """With a seed and a fresh session, both sides of a check draw the same numbers."""
     if node.kind == "TopK":  # Unsorted results come in any order.
@@ -150,6 +158,8 @@ class Evaluator:
         self._input_names = model.graph.input_names
         self._proto, weights = write_skeleton(model)
         self._proto.ir_version = _IR_VERSION
+        if _is_all_retired(model):
+            self._proto.opset_import[0].version = _LAST_WITH_RETIRED
         self._weights = {name: tensor.array for name, tensor in weights.items()}
         self._weight_bytes = sum(tensor.nbytes for tensor in weights.values())
         self._node_count = len(model.graph.nodes)

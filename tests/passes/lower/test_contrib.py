@@ -72,7 +72,8 @@ def test_a_plugin_of_the_same_name_is_left_alone():
 
 @pytest.mark.parametrize("target", ["onnxruntime", "tensorrt"])
 def test_a_retired_operator_at_a_newer_opset(target):
-    text = "g (float[1,2,3,3] x) => (float[1,2,3,3] y) { y = ImageScaler<scale = 0.5, bias = [1.0, 2.0]>(x) }"
+    text = """g (float[1,2,3,3] x) => (float[1,2,3,3] y) { s = ImageScaler<scale = 0.5, bias = [1.0, 2.0]>(x)
+        y = Relu(s) }"""
     x = normal(1, 2, 3, 3)
     assert_close(run(apply_passes(parse(text, opset=11), target).model, x), run(parse(text, opset=9), x))
 
