@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
@@ -19,6 +20,7 @@ _WIDEST = 118
 _NARROWEST = 40
 _WIDEST_SUMMARY = 60
 _NARROWEST_SUMMARY = 20
+_LISTED_PORTS = 8
 
 
 def _width() -> int:
@@ -153,9 +155,21 @@ def _interface_lines(report: Report) -> list[str]:
     rows = []
     for side, renamed in (("input", report["renamed"]), ("output", report["renamed_outputs"])):
         origin = {new: f"was {old}" for old, new in renamed.items()}
-        for port in report["after"][f"{side}s"]:
-            rows.append((side, port["name"], port_type(port), origin.get(port["name"], "")))
+        for ports in _series(report["after"][f"{side}s"], origin):
+            name = ports[0]["name"]
+            remark = f"and {len(ports) - 1} more, to {ports[-1]['name']}" if len(ports) > 1 else origin.get(name, "")
+            rows.append((side, name, port_type(ports[0]), remark))
     return table(rows)
+
+
+def _series(ports: Sequence[Report], renamed: Collection[str]) -> list[list[Report]]:
+    """Ports of one type whose names differ only in a number, as a decoder's caches do, share a row if they are many."""
+    groups: dict[tuple[str, str], list[Report]] = {}
+    for port in ports:
+        is_alone = len(ports) <= _LISTED_PORTS or port["name"] in renamed
+        stem = port["name"] if is_alone else re.sub(r"\d+", "#", port["name"])
+        groups.setdefault((stem, port_type(port)), []).append(port)
+    return list(groups.values())
 
 
 def _heading(report: Report) -> str:

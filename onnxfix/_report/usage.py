@@ -11,8 +11,11 @@ from string import Template
 
 from onnxfix._graph.ir import Model, Port
 from onnxfix._graph.symbolic import declared_size
+from onnxfix._support.wording import first_few
 from onnxfix._targets.target import Language, Target, Usage
 from onnxfix._targets.use import Ranges, Use, is_comment, varying_inputs
+
+_NAMED_INPUTS = 8
 
 
 def usage(target: Target, model: Model, path: str, use: Use) -> str | None:
@@ -36,7 +39,9 @@ def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str]) -> 
     if any("shapes" in name for template in templates for name in Template(template).get_identifiers()):
         comments += [f"# {remark}" for remark in _remarks_on_profile(varying, use.ranges)]
     # A static input takes no shape flag, so a comment names it.
-    bound = ", ".join(f"{_escaped(port.name)} {_escaped(str(port.fact))}" for port in model.graph.inputs)
+    bound = first_few(
+        [f"{_escaped(port.name)} {_escaped(str(port.fact))}" for port in model.graph.inputs], _NAMED_INPUTS
+    )
     return "\n".join([*dict.fromkeys(comments), f"{shlex.join(words)}  # inputs: {bound}"])
 
 
@@ -47,7 +52,7 @@ def _escaped(text: str) -> str:
 def _remarks_on_profile(varying: list[Port], ranges: Ranges) -> list[str]:
     remarks = []
     if any(port.name not in ranges and port.fact.static_shape is None for port in varying):
-        remarks.append("Replace each <...> by a size that you will use, or give onnxfix --shape-range to fill them in.")
+        remarks.append("Replace each <...> by a size that you will use, or give onnxfix --size-range or --shape-range.")
     for port in varying:
         if port.fact.static_shape is not None:
             remarks.append(f"{_escaped(port.name)} holds sizes, so its <...> stand for its values, not its shape.")

@@ -140,3 +140,12 @@ def test_compare_follows_renames_and_removed_outputs(cli):
     assert (code, "143 / output_0" in said) == (0, True)
     code, said = cli("compare", source, EXPORTS / "resnet18.onnx")
     assert (code, "The inputs differ" in said) == (1, True)
+
+
+def test_a_summary_of_fifty_caches_fits_on_one_screen():
+    inputs = ", ".join(f"float[1,n] past_{i}" for i in range(50))
+    outputs = ", ".join(f"float[1,n] present_{i}" for i in range(50))
+    body = "".join(f"present_{i} = Neg(past_{i}) " for i in range(50))
+    summary = str(apply_passes(parse(f"g ({inputs}) => ({outputs}) {{ {body} }}")))
+    assert len(summary.splitlines()) < 24
+    assert "and 49 more, to present_49" in summary
