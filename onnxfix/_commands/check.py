@@ -55,7 +55,7 @@ def overview(source: Source, options: Options) -> dict[str, Any]:
 
 def _brief_survey(job: Job) -> dict[str, Any]:
     """Without advice, which takes several more runs of the passes."""
-    weight_bytes = sum(tensor.nbytes for tensor in job.loaded.graph.all_constants().values())
+    weight_bytes = job.loaded.graph.weight_bytes
     if job.target.computes_in and weight_bytes > _OVERVIEW_RUN_BYTES:
         job.target = replace(job.target, computes_in=None, notes=(*job.target.notes, NOT_RUN_IN_FLOAT16))
     try:

@@ -72,7 +72,7 @@ class Arbiter:
 
     def _ways(self, feed: Feed) -> Iterator[bool]:
         """First in onnxruntime, where a node without such a kernel stays float32, and then in the reference."""
-        weights = sum(tensor.nbytes for tensor in self._old.model.graph.all_constants().values())
+        weights = self._old.model.graph.weight_bytes
         if weights > _MOST_WEIGHT_BYTES:
             return
         yield False

@@ -32,7 +32,7 @@ _Places = dict[str, tuple[int, int]]
 
 
 def exceeds_one_file(model: Model) -> bool:
-    size = sum(tensor.nbytes for tensor in model.graph.all_constants().values())
+    size = model.graph.weight_bytes
     return size + _BYTES_PER_NODE * sum(1 for _ in model.graph.all_nodes()) > limits.SINGLE_FILE_BYTES
 
 

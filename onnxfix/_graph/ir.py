@@ -166,6 +166,10 @@ class Graph:
     def all_nodes(self) -> Iterator[Node]:
         return itertools.chain.from_iterable(graph.nodes for graph in self.graphs())
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.all_constants().values())
+
     def all_constants(self) -> dict[str, Tensor]:
         return {name: tensor for graph in self.graphs() for name, tensor in graph.constants.items()}
 

@@ -25,10 +25,6 @@ from ..repair import repair
 _CONTRIB_FUSIONS = ["fuse_attention", "fuse_gqa"]
 
 
-def _weight_bytes(model: Model) -> int:
-    return sum(tensor.nbytes for tensor in model.graph.all_constants().values())
-
-
 def run_onnxsim(model: Model, **settings: Any) -> Model:
     """Raises Crashed if onnxsim is missing, dies, hangs or raises."""
     try:
@@ -38,7 +34,7 @@ def run_onnxsim(model: Model, **settings: Any) -> Model:
 
     def job() -> bytes:
         try:
-            with time_limit(RUN_SECONDS + _weight_bytes(model) / 1e6 + len(model.graph.nodes) / 100):
+            with time_limit(RUN_SECONDS + model.graph.weight_bytes / 1e6 + len(model.graph.nodes) / 100):
                 proto = write_model(replace(model, listed_weights=(), ir_version=max(model.ir_version, 4)))
                 del proto.graph.value_info[:]
                 return bytes(onnxsim.simplify(proto, certify=False, **settings)[0].SerializeToString())
@@ -67,7 +63,7 @@ def simplify(model: Model, context: Context) -> Outcome | None:
         simpler = repair(with_original_details(simpler.with_graph(graph), model))[0]
     except (Crashed, InputError) as error:
         return skipped(f"onnxsim {error}" if isinstance(error, Crashed) else f"its result is invalid. {error}")
-    if _weight_bytes(simpler) > 1.1 * _weight_bytes(model) + FOLDED_GROWTH_BYTES:
+    if simpler.graph.weight_bytes > 1.1 * model.graph.weight_bytes + FOLDED_GROWTH_BYTES:
         return skipped("it would make the weights larger")
     before, after = (sum(1 for _ in each.graph.all_nodes()) for each in (model, simpler))
     return Outcome(simpler, f"onnxsim: {before:,} nodes before, {after:,} after")

@@ -65,8 +65,8 @@ def compute_in_floats(model: Model, context: Context) -> Outcome | None:
 
 def described(model: Model, edited: Rewritten, replaced: list[Node], declined: list[str]) -> Outcome:
     """The outcome of computing these nodes in floats, with what that costs."""
-    before = _weight_bytes(model)
-    after = _weight_bytes(edited.model)
+    before = model.graph.weight_bytes
+    after = edited.model.graph.weight_bytes
     ops = tally(node.op for node in replaced)
     summary = f"{ops} -> floats; the weights take {_megabytes(after)} instead of {_megabytes(before)}"
     caveats = edited.caveats | Caveats(costs=(Cost(Burden.SLOWER, _SLOWER),))
@@ -88,10 +88,6 @@ def _weights_beside(model: Model, refused: set[Node]) -> set[Node]:
     activations = (node for node in refused if node.kind == "DequantizeLinear" and node.result not in weights)
     readers = (reader for node in activations for reader in index.readers(node.result))
     return {weights[name] for reader in readers for name in reader.inputs if name in weights}
-
-
-def _weight_bytes(model: Model) -> int:
-    return sum(tensor.nbytes for tensor in model.graph.all_constants().values())
 
 
 def _megabytes(count: int) -> str:
