@@ -147,8 +147,8 @@ class Job:
         advice = self._advice(blockers, self.target)
         return advice.advised if advice else blockers
 
-    def _advice(self, blockers: list[Problem], target: Target) -> Advice | None:
-        return Advice(blockers, self.original, target) if blockers and self._may_try else None
+    def _advice(self, blockers: list[Problem], target: Target, is_checked: bool = False) -> Advice | None:
+        return Advice(blockers, self.original, target, is_checked) if blockers and self._may_try else None
 
     @property
     def _may_try(self) -> bool:
@@ -232,7 +232,7 @@ class Job:
     def _settle_blockers(self) -> None:
         """Refuse if there are any, with what would help."""
         record = self.record
-        advice = self._advice(record.blockers, self._attempted_target)
+        advice = self._advice(record.blockers, self._attempted_target, is_checked=bool(self._attempt.undone))
         if advice:
             record.blockers = advice.advised
         from_runtime = record.confirmation.blockers if record.confirmation else []

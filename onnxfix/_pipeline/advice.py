@@ -14,7 +14,7 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Port
 from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.blocker_cut import ends_before_blockers
-from onnxfix._pipeline.blockers import trial
+from onnxfix._pipeline.blockers import checked_trial, trial
 from onnxfix._pipeline.option_kinds import DYNAMIC
 from onnxfix._pipeline.options import Options, flag_words
 from onnxfix._pipeline.original import Original
@@ -27,6 +27,8 @@ from onnxfix._targets.target import Target
 _QUANTIZED = re.compile("Quantize|Integer|QLinear|NBits|QGemm|QAttention")
 # Each trial runs all the passes.
 _SIZE_TRIALS = 10
+# A cut that keeps less than this of the nodes and of the weights is no remedy.
+_SLIGHT_SHARE = 0.1
 
 # The fields of Options to change.
 Changes = Mapping[str, Any]
@@ -74,10 +76,12 @@ class Advice:
     """The search for options that remove blockers.
 
     `advised` has each blocker with what was found to remove it. Cures add up, since a model may need several.
+    With `is_checked`, for blockers that a failed check left, a cure must pass the check too.
     """
 
-    def __init__(self, blockers: list[Problem], original: Original, target: Target) -> None:
+    def __init__(self, blockers: list[Problem], original: Original, target: Target, is_checked: bool = False) -> None:
         self.advised = list(blockers)
+        self._is_checked = is_checked
         self._target = target
         self._original = original
         self._options = replace(original.options, allow_partial=False)
@@ -114,6 +118,11 @@ class Advice:
         if tried is None:
             return
         original, left = tried
+        if self._is_checked and len(left) < len(self._left):
+            try:
+                left = checked_trial(original, self._target)
+            except OnnxFixError:
+                return
         removed = set(map(_place, self._left)) - set(map(_place, left))
         if not removed or len(left) >= len(self._left):
             return
@@ -204,7 +213,7 @@ class Advice:
 
 
 def cutting(repaired: Model, options: Options, target: Target) -> Remedy | None:
-    """A cut that leaves no blocker, if there is one."""
+    """A cut that leaves no blocker, if there is one that is worth having."""
     options = replace(options, keep_io=False, drop_output=(), keep_output=(), allow_partial=False)
     try:
         ends = ends_before_blockers(repaired, options, target)
@@ -218,7 +227,10 @@ def cutting(repaired: Model, options: Options, target: Target) -> Remedy | None:
         return None
     cut = original.cut
     assert cut
-    share = f"{len(cut.edited.model.graph.nodes):,} of {counted(len(cut.before.graph.nodes), 'node')}"
+    kept, whole = cut.edited.model.graph, cut.before.graph
+    if len(kept.nodes) < _SLIGHT_SHARE * len(whole.nodes) and kept.weight_bytes < _SLIGHT_SHARE * whole.weight_bytes:
+        return None
+    share = f"{len(kept.nodes):,} of {counted(len(whole.nodes), 'node')}"
     return Remedy(f"with a cut that keeps {share} (--cut-blockers finds such a cut; --rest saves the others)", options)
 
 

@@ -36,6 +36,12 @@ def trial(original: Original, target: Target) -> tuple[Attempt, list[Problem]]:
     return dry_run(plan(built_in(), original.options), original.context(target))
 
 
+def checked_trial(original: Original, target: Target) -> list[Problem]:
+    """The blockers that remain when a rewrite that fails its check is undone."""
+    context = original.context(target)
+    return remaining_blockers(run_passes(plan(built_in(), original.options), context, original.checker), context)
+
+
 def remaining_blockers(attempt: Attempt, context: Context) -> list[Problem]:
     """A blocked node goes by the names that the original has for it."""
     target = context.target

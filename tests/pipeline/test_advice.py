@@ -9,6 +9,7 @@ import pytest
 from helpers import CASES, EXPORTS, dims, normal, parse
 
 from onnxfix import UnsupportedError, apply_passes
+from onnxfix._rewrite.builder import Builder
 
 PLUGIN = ', "acme": 1'
 
@@ -108,3 +109,20 @@ def test_from_python_the_remedy_is_a_list_of_options():
     with pytest.raises(UnsupportedError, match="--cut-at h") as refusal:
         apply_passes(source, "tensorrt")
     assert refusal.value.report["remedy"]["options"] == ["--target", "tensorrt", "--cut-at", "h"]
+
+
+def test_a_cut_that_keeps_next_to_nothing_is_not_offered():
+    chain = "".join(f"h{i + 1} = MatMul(h{i}, w) " for i in range(30))
+    text = f"g (float[2,4] x) => (float[2,4] h30) {{ a = Neg(x)\n h0 = acme.Magic(a)\n {chain} }}"
+    with pytest.raises(UnsupportedError) as refusal:
+        apply_passes(parse(text, domains=PLUGIN, w=normal(4, 4)), "tensorrt")
+    assert refusal.value.report["remedy"] is None
+
+
+def test_advice_after_a_failed_check_is_tried_with_the_check(monkeypatch):
+    """Without the check, the wrong rule would seem to work at any sizes."""
+    original = Builder.op
+    monkeypatch.setattr(Builder, "op", lambda g, op, /, *x, **more: original(g, op.replace("Tanh", "Sin"), *x, **more))
+    with pytest.raises(UnsupportedError, match="failed its check") as refusal:
+        apply_passes(parse("g (float[n,4] x) => (float[n,4] y) { y = Mish(x) }", 18), opset=17)
+    assert "--fix-shape" not in str(refusal.value)
