@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import tensorrt_stand_in
-from helpers import assert_close, normal, parse, run
+from helpers import ROOT, assert_close, normal, parse, run
 
 from onnxfix import InputError, apply_passes
 from onnxfix._runtimes.adapters import tensorrt as adapter
@@ -49,7 +49,7 @@ def on_board(tmp_path):
     def repair(release, model, target, **options):
         log = tmp_path / "builds.log"
         (tmp_path / "tensorrt.py").write_text(MODULE.format(release=release, log=str(log)))
-        path = shlex.quote(f"{tmp_path}:{Path(tensorrt_stand_in.__file__).parent}")
+        path = shlex.quote(f"{tmp_path}:{Path(tensorrt_stand_in.__file__).parent}:{ROOT / 'tools'}")
         python = tmp_path / "python"
         python.write_text(f'#!/bin/sh\nPYTHONPATH={path}:$PYTHONPATH exec {shlex.quote(sys.executable)} "$@"\n')
         python.chmod(0o755)

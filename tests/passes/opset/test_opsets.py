@@ -125,7 +125,7 @@ def test_layer_norm_survives_a_large_mean_and_float16():
             run(result.model, x), [((exact - exact.mean(1, keepdims=True)) / exact.std(1, keepdims=True)).astype(dtype)]
         )
         assert len(ops(result.model)) <= 10
-        assert "FP16" in result.report["warnings"][0]
+        assert result.report["warnings"] == []
 
 
 FUNCTION = """g (float[2,4] x) => (float[2,4] y) { h = local.Block<slope = 0.3>(x)\n y = local.Block(h) }
