@@ -37,7 +37,7 @@ def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
     for is_plain in (False, True) if chosen else ():
         rewriter = Rewriter(model, context.bounds(model))
         for g in rewriter.editors():
-            g.walk(_Restater(g, chosen, is_plain).rewrite)
+            g.walk(_Dequantizer(g, chosen, is_plain).rewrite)
         edited = rewriter.finish([opset])
         if edited is None:
             return None
@@ -48,7 +48,7 @@ def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
     return None
 
 
-class _Restater:
+class _Dequantizer:
     """Rewrites the packed operators of one graph. A table that is also a matrix is dequantized once.
 
     The plain form has positive scales and no zero point. What those would add to each block is added afterwards.
