@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxfix._check.diff import Diff
-from onnxfix._check.examination import CAPTURE_BYTES, Change, Examination, Inputs
+from onnxfix._check.examination import CAPTURE_BYTES, INT8_ACTIVATIONS, Change, Examination, Inputs
 from onnxfix._check.probes.quantized import ONE_STEP, spells_quantized
 from onnxfix._check.whole import ModelPair
 from onnxfix._evaluate.compare import UNINFORMATIVE, Comparison
@@ -35,6 +35,7 @@ from onnxfix._inputs.sampler import Sample, Sampler
 from onnxfix._inputs.shapes import Shapes
 from onnxfix._inputs.specification import InputSpec
 from onnxfix._support.errors import InputError, VerificationError
+from onnxfix._support.limits import SINGLE_FILE_BYTES
 
 
 @dataclass
@@ -137,6 +138,8 @@ class Checker:
         before, after = (sum(map(quantizes_activations, side.graph.all_nodes())) for side in sides)
         if after >= before:
             return verdict
+        if max(side.graph.weight_bytes for side in sides) > SINGLE_FILE_BYTES // 2:
+            return replace(verdict, reason=INT8_ACTIVATIONS)
         feed = self.baseline.samples[0].feed
         first, second = (Evaluator(side, self._seconds, takes_hints=True) for side in sides)
         want = pair.translated(first.outputs(feed))
@@ -144,7 +147,7 @@ class Checker:
         if not largest.exceeded:
             return verdict
         moved = largest.detail or f"an error of {largest.error:.2g}"
-        return replace(verdict, reason=f"but for the original's rounding of activations to int8 ({moved})")
+        return replace(verdict, reason=f"{INT8_ACTIVATIONS} ({moved})")
 
     def _against_requantized(self, change: Change, pair: ModelPair, dropped: Mapping[str, Any]) -> Verdict:
         """One step in an early layer spreads through the rest, so the model after that change is the measure."""

@@ -28,6 +28,7 @@ from onnxfix._graph.ir import Scope
 from onnxfix._inputs.capture import Capture, noise
 from onnxfix._inputs.shapes import Shapes
 
+INT8_ACTIVATIONS = "but for the original's rounding of activations to int8"
 # How much of the tensors between nodes to hold at once.
 CAPTURE_BYTES = 1 << 28
 # As a key of `Change.conditions`: for every node.
@@ -251,5 +252,5 @@ def _on_ordinary_inputs(comparison: RegionComparison, feeds: Sequence[Feed]) -> 
     if sum(map(quantizes_activations, comparison.trial.old_nodes)) > sum(
         map(quantizes_activations, comparison.trial.new.all_nodes())
     ):
-        reason = "but for the original's rounding of activations to int8"
+        reason = INT8_ACTIVATIONS
     return Verdict(PASSED, reason, largest if agreed else None, comparison.evaluators)

@@ -21,7 +21,7 @@ from onnxfix._graph.facts import UNKNOWN, Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node, Port
 from onnxfix._graph.op_classes import RECURRENT
-from onnxfix._graph.writing import write_skeleton
+from onnxfix._graph.writing import write_model, write_skeleton
 from onnxfix._support import limits
 from onnxfix._support.errors import InputError, brief
 from onnxfix._support.isolation import time_limit
@@ -156,7 +156,8 @@ class Evaluator:
             graph = map_nodes(graph, _without_hint)
         model = _with_plain_boundary(model.with_graph(graph))
         self._input_names = model.graph.input_names
-        self._proto, weights = write_skeleton(model)
+        # Only weights that are in the file get packed for the int8 kernels.
+        self._proto, weights = (write_model(model), {}) if takes_hints else write_skeleton(model)
         self._proto.ir_version = _IR_VERSION
         if _is_all_retired(model):
             self._proto.opset_import[0].version = _LAST_WITH_RETIRED

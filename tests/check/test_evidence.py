@@ -139,3 +139,11 @@ def test_dropping_the_int8_rounding_of_activations_is_stated():
     x = normal(4, 64)
     is_moved = not np.allclose(run(model, x)[0], run(result.model, x)[0], atol=1e-3)
     assert ("activations to int8" in (result.report["check"]["reason"] or "")) == is_moved
+
+
+def test_the_effect_of_int8_activations_is_measured_for_large_weights_too():
+    codes = np.random.default_rng(0).integers(0, 256, (512, 16, 16)).astype(np.uint8)
+    text = """g (float[3,512] x) => (float[3,512] y) {
+        y = com.microsoft.MatMulNBits<K = 512, N = 512, bits = 4, block_size = 32, accuracy_level = 4>(x, b, s) }"""
+    model = parse(text, domains=', "com.microsoft": 1', b=codes, s=normal(512 * 16))
+    assert "activations to int8 (an error of" in apply_passes(model, "tvm", dequantize=True).report["check"]["reason"]
