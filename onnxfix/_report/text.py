@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
-from onnxfix._support.wording import counted
+from onnxfix._support.wording import counted, first_few
 
 Report = Mapping[str, Any]
 _COLOURS = {"passed": "32", "unchecked": "33", "failed": "31", "strong": "1"}
@@ -21,6 +21,7 @@ _NARROWEST = 40
 _WIDEST_SUMMARY = 60
 _NARROWEST_SUMMARY = 20
 _LISTED_PORTS = 8
+_LISTED_PLACES = 12
 
 
 def _width() -> int:
@@ -211,7 +212,7 @@ def cause_lines(operator: str, why: str, advice: str, places: Sequence[str], mar
     cause = f"{operator}: {why}" if operator else why
     lines = [wrapped(f"{cause.rstrip('.')}.", f"  {mark} ", "    ")]
     if list(places) != ["file"]:
-        lines.append(wrapped(", ".join(places), "    At: "))
+        lines.append(wrapped(first_few(places, _LISTED_PLACES), "    At: "))
     if advice:
         lines.append(f"    {printable(advice)}")  # It holds flags to copy, so it stays on one line.
     return lines
