@@ -35,7 +35,8 @@ _SIZE_DEPENDS_ON_VALUES = ("NonZero", "Compress", "Unique")
 def fold_constants(model: Model, context: Context) -> Outcome | None:
     """Replace whatever is the same for every input by a constant, and an If whose condition is known by its branch.
 
-    Random operators and quantization pairs stay. Weights are folded only where the target needs a constant.
+    Random operators and quantization pairs stay. Weights are folded only where the target needs a constant, or
+    objects to the node that reads them.
     """
     return _fold(model, context, spared=())
 
@@ -179,16 +180,18 @@ def _heavy(candidates: list[Node], model: Model, sizes: Mapping[str, float]) -> 
 
 
 def _worth_their_weight(heavy: list[Node], model: Model, context: Context, sizes: Mapping[str, float]) -> set[Node]:
-    """Those that lead to a small output or to a constant that the target needs, and do not inflate their inputs."""
+    """Those that the target objects to, or that lead to a small output or a needed constant, without inflating."""
     if not heavy:
         return set()
     wanted = _demanded(model, context)
     wanted.update(name for name in model.graph.output_names if sizes.get(name, math.inf) <= FOLDED_GROWTH_BYTES)
+    objects = context.objector(model)
     worth = set()
     for node in reversed(heavy):
         input_bytes = sum(sizes[name] for name in node.inputs if name)
         inflates = sizes[node.result] > _WIDEST_CAST * input_bytes + FOLDED_GROWTH_BYTES
-        if not inflates and not wanted.isdisjoint(node.outputs):
+        spares_a_rewrite = sizes[node.result] <= input_bytes + FOLDED_GROWTH_BYTES and objects(node)
+        if spares_a_rewrite or (not inflates and not wanted.isdisjoint(node.outputs)):
             wanted.update(node.inputs)
             worth.add(node)
     return worth

@@ -1,7 +1,8 @@
 """Constant folding, and --simplify."""
 
 import numpy as np
-from helpers import EXPORTS, assert_close, entry, normal, ops, parse, run
+import pytest
+from helpers import EXPORTS, assert_close, assert_same, entry, normal, ops, parse, run
 
 from onnxfix import apply_passes
 
@@ -44,3 +45,13 @@ def test_simplify_fuses_and_is_checked():
 def test_simplify_may_reuse_a_name_for_another_shape():
     result = apply_passes(EXPORTS / "vit_external_data.onnx", simplify=True)
     assert (entry(result, "simplify")["check"]["verdict"], result.report["warnings"]) == ("passed", [])
+
+
+@pytest.mark.parametrize("mode", ["cubic", "nearest"])
+def test_a_node_that_reads_only_weights_is_folded_for_a_target_that_objects_to_it(mode):
+    text = f"""g (float[1,48,13,13] x) => (float[1,48,13,13] y) {{ p = Resize<mode = "{mode}">(table, , , sizes)
+        y = Add(x, p) }}"""
+    model = parse(text, table=normal(1, 48, 37, 37), sizes=[1, 48, 13, 13])
+    result = apply_passes(model, "opencv:4.14").model
+    assert ops(result) == ["Add"]
+    assert_same(model, result, normal(1, 48, 13, 13))
