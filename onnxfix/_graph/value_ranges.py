@@ -26,9 +26,10 @@ _USUAL_SIZE = 1 << 12
 _USUAL_FLOAT = 1 << 8
 # Float weights with more elements are not read.
 _LARGEST_READ = 1 << 20
-# Exporters write these for "to the end" and "lower than any", and a narrower type keeps that meaning.
+# Exporters write these for "to the end", "keep all" and "lower than any", and a narrower type keeps that meaning.
 _SENTINELS = (1 << 31) - 1, -(1 << 31), 1 - (1 << 31)
 _SENTINELS_FROM = (1 << 63) - (1 << 32)
+_TAKING_SENTINELS = op_classes.SELECT | op_classes.ORDERINGS | {"NonMaxSuppression"}
 # Every element of the first input is an element of the result.
 _COVERING = op_classes.RESHAPES | {"Expand", "Tile", "Transpose"}
 _INDEXING = op_classes.operators("Gather GatherElements Scatter ScatterElements")
@@ -190,7 +191,7 @@ class ValueRanges:
     def operand(self, node: Node, name: str) -> Interval:
         """As the node reads it: a sentinel counts only in arithmetic."""
         tensor = self._facts[name].tensor
-        if tensor and tensor.dtype in dtypes.SIGNED and node.kind in op_classes.SELECT | op_classes.ORDERINGS:
+        if tensor and tensor.dtype in dtypes.SIGNED and node.kind in _TAKING_SENTINELS:
             values = tensor.array.astype(np.int64)
             return _of_array(values[~np.isin(values, _SENTINELS) & (np.abs(values / _SENTINELS_FROM) < 1)])
         if tensor and tensor.dtype in dtypes.FLOATS and node.kind == "Where" and self[name].magnitude > 1e30:

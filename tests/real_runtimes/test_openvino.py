@@ -216,3 +216,11 @@ def test_an_empty_result_of_a_branch_keeps_its_rank():
         else_branch = prompt () => (float[2, 3] q) { q = Relu (x) }> }""")
     result = apply_passes(source, "openvino", confirm=True, no_retry=True).model
     assert run(result, normal(2, 3), np.array(True))[0].shape == (0, 3)
+
+
+@pytest.mark.parametrize("last", ["4", "coordinates"])
+def test_boxes_of_dynamic_number_are_suppressed(last):
+    text = f"g (float[1,n,{last}] b, float[1,2,n] s) => (int64[m,3] y) {{ y = NonMaxSuppression(b, s, k, t) }}"
+    source, feed = parse(text, k=[2**63 - 1], t=[0.3]), {"b": abs(normal(1, 30, 4)), "s": abs(normal(1, 2, 30))}
+    result = apply_passes(source, "openvino", confirm=True, no_retry=True, input_data=feed).model
+    assert_close(run(result, *feed.values()), run(source, *feed.values()))

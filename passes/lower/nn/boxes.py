@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxfix._toolkit.cases import F32, Case, const
+from onnxfix._toolkit.cases import F32, Case, GraphCase, const
 from onnxfix._toolkit.graph import INT64, dtypes
 from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Stage, Value, applies, lower, require
 from onnxfix._toolkit.targets import RAISED
@@ -152,6 +152,18 @@ def contrib_crop_and_resize(
         values = values * g.Unsqueeze(weight, [5])
     crops = g.ReduceSum(values, [2, 4], keepdims=0)
     return move_axis(g, g.Where(g.Squeeze(is_inside, [2]), crops, extrapolation_value), -1, 1)
+
+
+@lower(
+    "NonMaxSuppression",
+    GraphCase("opset 17 (float[1,2,n4] b, float[1,1,2] s) => (y) <int64 k = {5}> { y = NonMaxSuppression(b, s, k) }"),
+    ignores="*",
+    priority=95,
+)
+def four_coordinates(g: Builder, x: Value) -> Outputs:
+    """Reshape the boxes to a static last axis."""
+    applies(not x.is_static(2))
+    return g.same(x=g.Reshape(x, [0, 0, 4]))
 
 
 @lower(
