@@ -18,7 +18,7 @@ _NEAR_ZERO = 0.03
     Case(F32(2, 3), op="Relu"),
     Case(F32(2, 3), F32(3), op="Max"),
     stage=Stage.SPELLING,
-    priority=5,
+    priority=100,
     ignores="*",
 )
 def keep_nan(g: Builder, x: Value, inputs: list[Value | None]) -> Value:
@@ -32,7 +32,7 @@ def keep_nan(g: Builder, x: Value, inputs: list[Value | None]) -> Value:
     return result
 
 
-@lower("Erf", Case(F32(2, 3)), Case(F32(2, 3, low=-0.04, high=0.04)), stage=Stage.SPELLING, priority=5)
+@lower("Erf", Case(F32(2, 3)), Case(F32(2, 3, low=-0.04, high=0.04)), stage=Stage.SPELLING, priority=100)
 def erf_near_zero(g: Builder, x: Value) -> Value:
     """Use a series near 0, for a kernel whose error does not shrink with its input."""
     applies(x.dtype == dtypes.FLOAT and GUARDED not in g.node.marks)
