@@ -118,6 +118,8 @@ class PrecisionSurvey:
 
     def _held_as(self, name: str) -> int:
         dtype = self._facts[name].dtype
+        if 0 in (self._facts[name].shape or ()):
+            return 0
         if dtype in _WIDE_INTEGERS and any("*" in each.ops for each in self._limits):
             return dtypes.FLOAT if self._may_be_large(name, Reliance.EXACT) else 0
         if dtype not in self._target.narrowed_types:

@@ -224,3 +224,16 @@ def test_boxes_of_dynamic_number_are_suppressed(last):
     source, feed = parse(text, k=[2**63 - 1], t=[0.3]), {"b": abs(normal(1, 30, 4)), "s": abs(normal(1, 2, 30))}
     result = apply_passes(source, "openvino", confirm=True, no_retry=True, input_data=feed).model
     assert_close(run(result, *feed.values()), run(source, *feed.values()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Erf(x) }",
+        "(float[1,3,8,8] x) => (bool[1,3,8,8] y) { r = Relu(x)\n y = IsNaN(r) }",
+        "(int64[3,0,5] x) => (int64[3,0,5] y) { y = Trilu(x) }",
+    ],
+)
+def test_images_and_empty_inputs_get_a_form_that_runs(text):
+    result = apply_passes(parse(f"g {text}"), "openvino", confirm=True, no_retry=True)
+    assert result.report["confirmation"]["accepted"]
