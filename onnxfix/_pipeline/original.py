@@ -11,6 +11,7 @@ from onnxfix._check.diff import Diff
 from onnxfix._evaluate.evaluator import has_plugins
 from onnxfix._evaluate.verdict import FAILED, PASSED, UNCHECKED, Verdict
 from onnxfix._files.arrays import by_port, read_arrays
+from onnxfix._graph import schemas
 from onnxfix._graph.dtypes import Array
 from onnxfix._graph.extract import front_of
 from onnxfix._graph.facts import Fact, shapes_clash
@@ -182,6 +183,8 @@ class Original:
         """A valid file that runs is the baseline of its repair. None if it does not run, or gives other results."""
         if _declarations(saved) != _declarations(self.repaired):
             return None  # The evaluator ignores declarations, so it would not run the file as it is.
+        if not all(node.domain or schemas.of(node) for node in saved.graph.nodes):
+            return None  # Nor one with a retired operator, for which it changes the opset.
         given = given_for(self.repaired, self._asked)
         known = edit_checks.reference(self.repaired, saved.graph.output_names, given, self.options.time_limit)
         verdict = self._check_against(saved, known)
