@@ -15,7 +15,7 @@ demo: $(VENV)/.base
 	$(MAKE) --no-print-directory -C models -B generator.trt.onnx
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

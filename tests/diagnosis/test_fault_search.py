@@ -76,15 +76,15 @@ def test_shrink_finds_the_nodes(name, command, cli, tmp_path):
 
 
 def test_all_faults_together(command, tmp_path):
-    faults = [*PLANTED, "opset-ceiling", "ir-ceiling"]
+    """All but the hang, each run of which is a wait. `make search-runs` includes it."""
+    planted = [name for name in PLANTED if limit_for(name) is None]
+    faults = [*planted, "opset-ceiling", "ir-ceiling"]
     model = all_together()
-    result = apply_passes(
-        model, "onnxruntime", runtime_command=command(*faults), time_limit=3, learn=tmp_path / "t.toml"
-    )
+    result = apply_passes(model, "onnxruntime", runtime_command=command(*faults), learn=tmp_path / "t.toml")
     assert_cured(faults, model, result.model, tmp_path)
     assert apply_passes(model, tmp_path / "t.toml").model == result.model
     found = {fault["operator"] for fault in result.report["confirmation"]["faults"]}
-    assert found >= {each.culprits.split()[-1] for each in PLANTED.values()} - {"HardSwish"}  # Opset 12 has none.
+    assert found >= {PLANTED[name].culprits.split()[-1] for name in planted} - {"HardSwish"}  # Opset 12 has none.
 
 
 @pytest.mark.parametrize("count", range(3))

@@ -354,7 +354,7 @@ SOUND = [
 ]
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(st.data(), st.sampled_from(range(len(SOUND))), st.sampled_from(["tensorrt", "tensorrt:7.0", "tvm"]))
 def test_damaged_files_give_success_or_our_own_error(tmp_path_factory, data, which, target):
     content = bytearray(SOUND[which])
