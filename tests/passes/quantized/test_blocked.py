@@ -70,3 +70,13 @@ def test_a_table_that_is_too_large_to_fold_is_dequantized_all_the_same():
         apply_passes(source, "tensorrt:8.5", no_verify=True)
     result = apply_passes(source, "tensorrt:8.5", dequantize=True, no_verify=True).model
     assert_same(source, result, np.array([[3, 32_999]]))
+
+
+def test_openvino_gets_no_block_that_is_cut_short():
+    text = """g (float[n, 40] x) => (float[n, 8] y) {
+        y = com.microsoft.MatMulNBits <K = 40, N = 8, bits = 4, block_size = 32> (x, w, s) }"""
+    source = parse(text, domains=MICROSOFT, w=random_bytes(8, 2, 16), s=normal(16) / 100)
+    with pytest.raises(UnsupportedError, match="--dequantize"):
+        apply_passes(source, "openvino", no_confirm=True)
+    result = apply_passes(source, "openvino", dequantize=True, confirm=True, no_retry=True).model
+    assert_same(source, result, normal(3, 40))
