@@ -26,6 +26,15 @@ for name in "$@"; do
       add protobuf==4.25.4 psutil ruamel.yaml scipy tqdm 'opencv-python-headless<4.12' fast-histogram numpy==1.26.4 \
         onnx==1.18.0 onnxruntime 'setuptools<81'
       ;;
+    qnn) interpreter python=3.11; add onnx 'onnxruntime==1.32.*' 'onnxruntime-qnn==2.7.*' ;;
+    # It also needs the Vulkan loader, Debian's libvulkan1. Debian 12's own lavapipe is too old for it.
+    webgpu)
+      interpreter python=3.11
+      add onnx 'onnxruntime==1.32.*' onnxruntime-ep-webgpu
+      micromamba create -qy -p "$folder/$name/vulkan" -c conda-forge mesa-lavapipe
+      ;;
+    # onnxruntime-web, for a Chromium on PATH.
+    browser) npm install --silent --ignore-scripts --prefix "$folder/$name" onnxruntime-web@1.31.1 ;;
     *) echo "unknown runtime: $name" >&2; exit 2 ;;
   esac
   touch "$folder/$name/ready"
