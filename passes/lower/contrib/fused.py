@@ -20,6 +20,13 @@ def padded_inputs(inputs: list[Value | None], count: int) -> list[Value | None]:
     return [*inputs, *[None] * count][:count]
 
 
+def given_inputs(inputs: list[Value | None], count: int) -> list[Value]:
+    """For an operator without optional inputs. A plugin may have the same name and another meaning."""
+    given = [value for value in inputs if value]
+    require(len(given) == len(inputs) == count, f"the rewrite is for an operator of that name with {count} inputs")
+    return given
+
+
 @lower(
     f"{MS}Gelu {MS}BiasGelu {MS}FastGelu",
     Case(_TOKENS),

@@ -10,17 +10,11 @@ from onnxfix._toolkit.graph import dtypes
 from onnxfix._toolkit.rules import Builder, Condition, Value, lower, require
 
 from ...idioms import END, along, concat, take
+from .fused import given_inputs
 
 # The last opset at which onnxruntime runs the retired operators.
 _RETIRED = 9
 _IMAGE = F32(2, 3, 5, 6)
-
-
-def _exactly(inputs: list[Value | None], count: int) -> list[Value]:
-    """A plugin may have the same name and another meaning."""
-    given = [value for value in inputs if value]
-    require(len(given) == len(inputs) == count, f"the rewrite is for an operator of that name with {count} inputs")
-    return given
 
 
 @lower(
@@ -32,7 +26,7 @@ def _exactly(inputs: list[Value | None], count: int) -> list[Value]:
 )
 def retired_activation(g: Builder, inputs: list[Value | None], alpha: float | None, beta: float | None) -> Value:
     """alpha * x + beta, alpha * Softplus(beta * x), or alpha * Tanh(beta * x)."""
-    (x,) = _exactly(inputs, 1)
+    (x,) = given_inputs(inputs, 1)
     if g.node.op == "Affine":
         return x * (1.0 if alpha is None else alpha) + (beta or 0.0)
     require(alpha is not None and beta is not None, "it needs alpha and beta")
@@ -46,7 +40,7 @@ def retired_activation(g: Builder, inputs: list[Value | None], alpha: float | No
 )
 def retired_scaler(g: Builder, inputs: list[Value | None], bias: list[float] | None, scale: float = 1.0) -> Value:
     """Mul, and Add of a bias for each channel."""
-    (x,) = _exactly(inputs, 1)
+    (x,) = given_inputs(inputs, 1)
     if not bias:
         return x * scale
     require(x.rank > 1, "its input has no channels")
@@ -60,7 +54,7 @@ def retired_scaler(g: Builder, inputs: list[Value | None], bias: list[float] | N
 )
 def retired_crop(g: Builder, inputs: list[Value | None], border: list[int] | None, scale: list[int] | None) -> Value:
     """Slice."""
-    (x,) = _exactly(inputs, 1)
+    (x,) = given_inputs(inputs, 1)
     require(x.rank == 4 and len(border or ()) == 4 and len(scale or ()) in (0, 2), "it needs an image and four borders")
     left, top, right, bottom = border or (0, 0, 0, 0)
     if scale:
@@ -71,7 +65,7 @@ def retired_crop(g: Builder, inputs: list[Value | None], border: list[int] | Non
 @lower("DynamicSlice", Case(_IMAGE, [1, 0], [4, -1], [2, 3], opset=_RETIRED))
 def retired_slice(g: Builder, inputs: list[Value | None]) -> Value:
     """Slice."""
-    return g.Slice(*_exactly(inputs, 4 if len(inputs) == 4 else 3))
+    return g.Slice(*given_inputs(inputs, 4 if len(inputs) == 4 else 3))
 
 
 @lower(
@@ -95,7 +89,7 @@ def retired_fill(
     if shape is not None:
         sizes = g.const(shape, dtypes.INT64)
     else:
-        (x,) = _exactly(inputs, 1)
+        (x,) = given_inputs(inputs, 1)
         sizes = x.cast(dtypes.INT64) if input_as_shape else g.Shape(x)
     return g.Expand(g.const(value, dtype), concat(g, [sizes, g.const(extra_shape)], 0) if extra_shape else sizes)
 
@@ -172,6 +166,6 @@ _TENSORFLOW_DOMAINS = ("", "ai.onnx.converters.tensorflow.", "ai.onnx.contrib.")
 def tensorflow_leftover(g: Builder, inputs: list[Value | None]) -> Value:
     """The formula of an element-wise TensorFlow operator that tf2onnx left as it was."""
     op = g.node.op
-    operands = _exactly(inputs, 1 if op in _TENSORFLOW_UNARY else 2)
+    operands = given_inputs(inputs, 1 if op in _TENSORFLOW_UNARY else 2)
     require(operands[0].dtype in dtypes.FLOATS or op in _TAKE_INTEGERS, "its input is not a float")
     return _TENSORFLOW_UNARY[op](g, *operands) if op in _TENSORFLOW_UNARY else _TENSORFLOW_BINARY[op](g, *operands)
