@@ -43,7 +43,7 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
     start = carried or Outcome(model)
     result = _in_best_opset(start.model, goal, context)
     if not result.uniform:
-        result = _in_one_opset(result, start.model, goal)
+        result = in_one_opset(result, start.model, goal)
     corrected = None
     if minds_types and not start.blockers:
         result.blockers += integers.broken_conditions(start.model, result.rewrites, context)
@@ -51,7 +51,7 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
         corrected = integers.with_corrections(result.model, context, element_types.NAME)
     if not (carried or corrected or result.rewrites or result.blockers) and result.model.opset == model.opset:
         return None
-    return start.then(_described(result, model.opset)).then(corrected)
+    return start.then(described(result, model.opset)).then(corrected)
 
 
 def _is_wanted(name: str, context: Context) -> bool:
@@ -79,7 +79,7 @@ def _goal(model: Model, context: Context) -> Goal:
     return goal
 
 
-def _in_one_opset(mixed: Legalized, start: Model, goal: Goal) -> Legalized:
+def in_one_opset(mixed: Legalized, start: Model, goal: Goal) -> Legalized:
     """Blocked nodes stay in the old opset. Convert them as they are, or else leave the whole model there."""
     rest = legalize(mixed.model, Goal(mixed.model.opset, catalogue.resolve(None), goal.allowed_ops))
     if rest.uniform:
@@ -118,7 +118,8 @@ def _cost(result: Legalized) -> tuple[int, int, int]:
     return len(result.blockers), inexact, sum(1 for _ in result.model.graph.all_nodes())
 
 
-def _described(result: Legalized, old_opset: int) -> Outcome:
+def described(result: Legalized, old_opset: int) -> Outcome:
+    """What the driver did, with a part for each rule."""
     by_rule: dict[str, list[tuple[Node, Patch]]] = collections.defaultdict(list)
     for node, patch in result.rewrites:
         by_rule[patch.rule].append((node, patch))

@@ -11,7 +11,9 @@ from typing import Any
 from onnxfix._commands.repair import Job
 from onnxfix._files.load import Source
 from onnxfix._graph.value_ranges import Declared
+from onnxfix._pipeline.attempt import Attempt
 from onnxfix._pipeline.options import Options
+from onnxfix._report.placement import describe_placement
 from onnxfix._report.record import FORMAT_VERSION, describe_problem, describe_target
 from onnxfix._support import progress
 from onnxfix._support.errors import UnsupportedError, VerificationError
@@ -72,8 +74,18 @@ def _survey(job: Job, with_advice: bool) -> dict[str, Any]:
         attempt, blockers = job.dry_run()
     except UnsupportedError as error:
         return _report(job.target, [_invalid(error)], objections)
-    if with_advice:
-        blockers = job.advised(blockers)
+    if not with_advice:
+        return _report_with_float16(job, attempt, blockers, objections)
+    placements = {
+        "placement": describe_placement(job.target, job.original.model),
+        "placement_after_repair": None if blockers else describe_placement(job.target, attempt.model),
+    }
+    return _report_with_float16(job, attempt, job.advised(blockers), objections) | placements
+
+
+def _report_with_float16(
+    job: Job, attempt: Attempt, blockers: list[Problem], objections: list[Problem]
+) -> dict[str, Any]:
     findings = (applied.outcome.evidence.findings for applied in attempt.applied)
     float16 = next((found["float16"] for found in findings if "float16" in found), None)
     if float16 is None:

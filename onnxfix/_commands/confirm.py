@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from onnxfix._diagnosis.fallbacks import unexpected_fallbacks
 from onnxfix._diagnosis.file_faults import RunsNothing
 from onnxfix._diagnosis.learning import Learner
 from onnxfix._diagnosis.trait import phrase
@@ -21,6 +22,7 @@ from onnxfix._report.faults import VERBS
 from onnxfix._runtimes import at_hand
 from onnxfix._runtimes.candidate import Candidate
 from onnxfix._runtimes.judging import Judge, Judgement
+from onnxfix._runtimes.placed import Placed
 from onnxfix._runtimes.runtime import Runtime, Symptom, connect
 from onnxfix._runtimes.target_files import heading, require_target_file, settings_for
 from onnxfix._runtimes.trouble import STEADY_RUNS, Inconclusive, Unsteady
@@ -28,6 +30,9 @@ from onnxfix._support.errors import InputError
 from onnxfix._targets import writing
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
+
+# A rewrite for one fallback may end in another that the target did not know of.
+_PLACEMENT_ROUNDS = 3
 
 
 class Repairer(Protocol):
@@ -103,18 +108,22 @@ def _confirm_with(judge: Judge, repairer: Repairer) -> Confirmation:
     origins: dict[Node, Node] = {}
     try:
         judgement, blockers = _try_until_right(judge, learner, repairer, origins)
+        placed = None if judgement.symptom else judge.runtime.placement
         learner.settle_doubts()
+        if placed and not options.no_retry:
+            judgement, placed = _learn_placement(judge, learner, repairer, judgement, placed)
     except (Unsteady, Inconclusive):
         raise
     except BaseException:
         # What took minutes to find must not be lost to Ctrl-C or a dropped connection.
         for key in (key for fault in learner.doubted for key in fault.settings):
             learner.learned.settings.pop(key, None)
-        if learner.learned.settings or learner.learned.faults:
+        if learner.learned.settings or learner.learned.rows():
             _write_learned(learner, judge.runtime, repairer)
         raise
     confirmation = _described(judge, judgement)
     confirmation.faults = list(_faults(learner, blockers, origins))
+    confirmation.placed = placed
     confirmation.learned = _write_learned(learner, judge.runtime, repairer)
     if judgement.symptom and not blockers:
         confirmation.blockers = _unexplained(confirmation.text, learner, repairer)
@@ -149,6 +158,38 @@ def _try_until_right(
             judge.require_again(candidate, judgement)
         if blockers or not is_new:
             return judgement, blockers
+
+
+def _learn_placement(
+    judge: Judge, learner: Learner, repairer: Repairer, judgement: Judgement, placed: Placed
+) -> tuple[Judgement, Placed]:
+    """Repair again for each unexpected fallback. The model is right already, so a result that is not is given up."""
+    learned = learner.learned
+    judge.activity = "confirming the placement"
+    for _ in range(_PLACEMENT_ROUNDS):
+        before = repairer.candidate().model
+        rows = unexpected_fallbacks(learned.target(), before, placed, judge.runtime.title)
+        if not rows:
+            break
+        learned.fallbacks += rows
+        blockers = repairer.attempt(learned.target())
+        candidate = repairer.candidate()
+        if _outline(candidate.model) == _outline(before):
+            break
+        again = None if blockers else judge.judge(candidate)
+        now = judge.runtime.placement
+        if again is None or again.symptom or now is None or now.count > placed.count:
+            for row in rows:
+                row["rewrite"] = False
+            repairer.attempt(learned.target())
+            break
+        judgement = again
+        placed = now
+    return judgement, placed
+
+
+def _outline(model: Model) -> object:
+    return model.opset, [(node.kind, node.inputs, node.outputs) for node in model.graph.all_nodes()]
 
 
 def _write_learned(learner: Learner, runtime: Runtime, repairer: Repairer) -> str | None:

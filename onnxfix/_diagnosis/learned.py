@@ -50,6 +50,8 @@ class LearnedTarget:
         self._passing = passing
         self.settings: dict[str, Any] = {}
         self.faults: list[NodeFault] = []
+        # The rows for what it left to the CPU.
+        self.fallbacks: list[Row] = []
 
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """A list joins the one that the target has."""
@@ -80,7 +82,7 @@ class LearnedTarget:
                 row = restriction_row(fault.kind, description.traits, fault.symptom)
                 # A refusal quotes the `why`, also where the restriction only stands in the way of a rule.
                 rows.append(row | {"why": f"{row['why']} (a learned restriction)", "evidence": evidence})
-        return rows
+        return [*rows, *self.fallbacks]
 
     def base(self) -> Target:
         """The target without the restrictions that were learned."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 from onnxfix._graph.facts import Fact
+from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.op_classes import SHAPE_READERS
 from onnxfix._graph.operands import Operands
@@ -27,6 +29,8 @@ _SIZE_OPERANDS = {
     "TopK": ("k",),
     "Upsample": ("scales",),
 }
+# What `reads_data` has found out about the tensors of each graph.
+_HOLDS_DATA: weakref.WeakKeyDictionary[GraphIndex, dict[str, bool]] = weakref.WeakKeyDictionary()
 
 
 def size_operands(node: Node, facts: Mapping[str, Fact]) -> list[str]:
@@ -69,6 +73,24 @@ def from_shapes(
         if node.kind in SHAPE_READERS or (is_free_of_data and not node.bodies and counts(node)):
             found.update(filter(None, node.outputs))
     return found
+
+
+def reads_data(node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> bool:
+    """Whether a node depends on the values of an input. Unlike `from_data`, it knows the nodes that a rule emits."""
+    known = _HOLDS_DATA.setdefault(index, {})
+    pending = [name for name in node.inputs if name]
+    while pending:
+        name = pending.pop()
+        if name in known:
+            continue
+        producer = index.producer(name)
+        if producer is None or producer.bodies or producer.kind in SHAPE_READERS:
+            known[name] = bool(producer.bodies) if producer else not facts[name].stored
+        elif missing := [source for source in producer.inputs if source and source not in known]:
+            pending += [name, *missing]
+        else:
+            known[name] = any(known[source] for source in producer.inputs if source)
+    return node.kind not in SHAPE_READERS and (bool(node.bodies) or any(known[name] for name in node.inputs if name))
 
 
 def from_data(graph: Graph) -> set[str]:

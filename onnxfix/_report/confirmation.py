@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from onnxfix._targets.objections import Problem
+
+if TYPE_CHECKING:
+    from onnxfix._runtimes.placed import Placed
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,12 @@ class Confirmation:
     learned: str | None = None
     # What the runtime has against the result, beyond the blockers of the last attempt.
     blockers: list[Problem] = field(default_factory=list)
+    # Where it put the nodes of the result. The report has that under `placement`.
+    placed: Placed | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "blockers"}
+        stated = asdict(replace(self, placed=None))
+        return {key: value for key, value in stated.items() if key not in ("blockers", "placed")}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ BOOTSTRAP = (
     'for name, text in given["modules"]]; '
     'vars(sys.modules["onnxfix._runtimes.server"])[given.get("entry", "main")](given["modules"], *given["arguments"])'
 )
+PLACEMENT_SUFFIX = ".placement"
 _CHUNK_BYTES = 1 << 20
 _LINE_BYTES = 1 << 25
 # From here on, an exit code of Windows is the status of an exception, such as an access violation.
@@ -45,6 +46,25 @@ class Output(NamedTuple):
     rank: Optional[int]
 
 
+class CpuNode(NamedTuple):
+    """A node that a runtime has left to the CPU."""
+
+    # The node's name, or one of its outputs.
+    name: str
+    op: str
+    reason: str = ""
+    # They tell what a node of the runtime's own making stands for.
+    outputs: Sequence[str] = ()
+
+
+class Placement(NamedTuple):
+    """Where a runtime with an accelerator has put the nodes."""
+
+    on_cpu: List[CpuNode]
+    # How many parts the accelerator got, if the runtime counts them.
+    partitions: Optional[int] = None
+
+
 class Request(NamedTuple):
     """What an adapter's `run` is given."""
 
@@ -56,6 +76,11 @@ class Request(NamedTuple):
     # False where numpy cannot hold the inputs or outputs, so that the model can only be built.
     runnable: bool
     settings: Dict[str, Any]
+
+    def place(self, placement: Placement) -> None:
+        """Report the placement, once the model is built."""
+        with open(self.model + PLACEMENT_SUFFIX, "w") as file:
+            json.dump(placement, file)
 
 
 class Tail:

@@ -25,6 +25,7 @@ from onnxfix._pipeline.options import Options
 from onnxfix._runtimes import adapters, protocol
 from onnxfix._runtimes.at_hand import is_among
 from onnxfix._runtimes.channel import Broken, Channel, Troubled
+from onnxfix._runtimes.placed import Placed, with_node_names
 from onnxfix._runtimes.transports import Transport, command_words, transport_for
 from onnxfix._support import progress
 from onnxfix._support.errors import InputError, brief, unknown_name
@@ -61,6 +62,8 @@ class Answer:
     said: str = ""
     # The outputs for each feed; None where the model was built and not run.
     results: list[list[Any]] | None = None
+    # None where the runtime does not report it.
+    placement: Placed | None = None
 
 
 class Runtime:
@@ -77,6 +80,8 @@ class Runtime:
         # How each model is to be built.
         self.use: Callable[[], Use] = lambda: Use(options.shape_range, options.fp16)
         self.runs = 0
+        # That of the last run.
+        self.placement: Placed | None = None
 
     def permits_float16(self, model: Model) -> bool:
         """Whether the build lets the runtime compute any float32 tensor in float16."""
@@ -95,8 +100,10 @@ class Runtime:
     def run(self, model: Model, feeds: Sequence[Feed], saved: Sequence[Path] = ()) -> Answer:
         """`saved` may give the model's own file, followed by the files in or below its folder that it needs."""
         self.runs += 1
+        self.placement = None
+        sent = with_node_names(model) if self.target.accelerator and not saved else model
         try:
-            self._send(model, feeds, saved)
+            self._send(sent, feeds, saved)
             reply, contents = self._channel.receive(self._seconds + _GRACE_SECONDS)
         except (Troubled, OSError) as trouble:
             raise InputError(f"{self.title} could not be run: {trouble}. No model was written.") from None
@@ -106,7 +113,9 @@ class Runtime:
             return Answer(Symptom.HUNG, f"no answer within {self._seconds:g} s")
         if reply["symptom"]:
             return Answer(Symptom(reply["symptom"]), brief(_COLOURS.sub("", reply["said"]), 600))
-        return Answer(None, results=[protocol.load_values(content) for content in contents] or None)
+        if reply.get("placement"):
+            self.placement = Placed.read(model, sent, reply["placement"])
+        return Answer(None, "", [protocol.load_values(content) for content in contents] or None, self.placement)
 
     def _send(self, model: Model, feeds: Sequence[Feed], saved: Sequence[Path]) -> None:
         """The files here are gone before the run begins, so that even a kill leaves none."""

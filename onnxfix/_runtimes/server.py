@@ -21,6 +21,7 @@ from typing import Any, Dict, List, NoReturn, Optional, Sequence
 
 from onnxfix._runtimes.protocol import (
     BOOTSTRAP,
+    PLACEMENT_SUFFIX,
     Output,
     Request,
     Tail,
@@ -247,7 +248,10 @@ class _Server:
                 copy_file(self._requests, size, file)
         log = Tail(_LOG_BYTES)
         code = self._run_worker(folder, message, log)
-        reply = self._outcome(code, _end_of(os.path.join(folder, "error")), log.text())
+        printed = log.text()
+        reply = self._outcome(code, _end_of(os.path.join(folder, "error")), printed)
+        if code == 0:
+            reply["placement"] = self._placement(os.path.join(folder, message["model"] + PLACEMENT_SUFFIX), printed)
         results = [f"results{index}.npz" for index in range(len(message["feeds"]))]
         files = {name: os.path.join(folder, name) for name in results}
         has_run = code == 0 and not reply["symptom"] and all(map(os.path.exists, files.values()))
@@ -269,6 +273,11 @@ class _Server:
             worker.stop()
             with self._ending:
                 self._janitor.tell(0)
+
+    def _placement(self, path: str, log: str) -> Any:
+        if os.path.exists(path):
+            return json.loads(_read(path).decode("ascii"))
+        return self._adapter.placement_in(log) if hasattr(self._adapter, "placement_in") else None
 
     def _outcome(self, code: Optional[int], error: str, log: str) -> Dict[str, Any]:
         """What went wrong, if anything, and the runtime's own words."""

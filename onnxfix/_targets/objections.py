@@ -12,6 +12,7 @@ from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.op_classes import CONTROL_FLOW
+from onnxfix._graph.shape_tensors import reads_data
 from onnxfix._targets import conditions
 from onnxfix._targets.importers import import_faults
 from onnxfix._targets.remedy import Remedies
@@ -85,10 +86,15 @@ def missing_kernels(target: Target, node: Node, facts: Mapping[str, Fact]) -> It
                 return
 
 
+def is_supported(target: Target, node: Node) -> bool:
+    """Whether the target has the operator. Where any passes, one that claims to be standard must still exist."""
+    if target.operators is None:
+        return bool(node.domain) or schemas.is_standard(node)
+    return node.kind in target.operators
+
+
 def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> Iterator[Objection]:
-    # Where any operator passes, one that claims to be standard must still exist.
-    is_known = bool(node.domain) or schemas.is_standard(node)
-    if not (is_known if target.operators is None else node.kind in target.operators):
+    if not is_supported(target, node):
         plugin = f"If a plugin provides it, pass --allow-op {shlex.quote(node.op)}; otherwise export without it."
         yield Objection(f"{target.title} has no {node.kind} operator", "" if schemas.is_standard(node) else plugin)
         return
@@ -100,6 +106,20 @@ def node_objections(target: Target, node: Node, facts: Mapping[str, Fact], index
     yield from missing_kernels(target, node, facts)
     if target.absent_types or target.boundary_types or target.max_rank or not target.sequences:
         yield from _tensor_objections(target, node, facts, index)
+    if target.refuses_fallbacks:
+        yield from fallback_reasons(target, node, facts, index)
+
+
+def fallback_reasons(target: Target, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> Iterator[Objection]:
+    """Why the target leaves a node to the CPU. Arithmetic on shapes belongs there, and needs no reason."""
+    subject = Subject(node, facts, index)
+    reasons = [
+        _stated(target, row, subject) for row in target.fallbacks_for(node.kind) if conditions.hold(subject, row)
+    ]
+    if target.accelerated_operators is not None and node.kind not in target.accelerated_operators:
+        reasons.append(Objection(f"{target.title} has no {node.kind} on the {target.accelerator}"))
+    if reasons and reads_data(node, facts, index):
+        yield from reasons
 
 
 def _tensor_objections(target: Target, node: Node, facts: Mapping[str, Fact], index: GraphIndex) -> Iterator[Objection]:

@@ -182,6 +182,8 @@ def applied(target: Target, settings: Mapping[str, Any]) -> Target:
     added = [restriction_of(row, operators or ()) for row in changes.get("restrictions", ())]
     changes["operators"] = operators
     changes["restrictions"] = (*_kept(target.restrictions, changes.get("remove_restrictions", ())), *added)
+    if changes.get("accelerated_operators") is not None or any(each.falls_back for each in added):
+        changes["accelerator"] = changes.get("accelerator") or target.accelerator or "accelerator"
     changes["usage"] = _usage(target.usage, changes.get("usage", {}))
     changes["max_domain_opsets"] = {**target.max_domain_opsets, **changes.get("max_domain_opsets", {})}
     return replace(target, **{each.name: changes[each.name] for each in fields(target) if each.name in changes})
@@ -242,6 +244,8 @@ def restriction_of(row: Any, known_operators: Collection[str] = ()) -> Restricti
     for error in unknown_operands(remarks["ops"], named):
         raise error
     _require_a_run(conditions, patterns)
+    if remarks.get("falls_back") and (faults := [k for k in ("miscomputes", "warns", "exact_below") if remarks.get(k)]):
+        raise InputError(f"A node that falls back is computed right, so falls_back cannot stand with {faults[0]}.")
     return Restriction(conditions=conditions, **remarks)
 
 

@@ -31,6 +31,8 @@ class Restriction:
     # Fragments of the runtime's own words, with ... where they vary.
     message: tuple[str, ...] = ()
     miscomputes: bool = False
+    # True where the node is right, but runs on the CPU. It is then no objection.
+    falls_back: bool = False
     # False where a rewrite would defeat the purpose of the node.
     rewrite: bool = True
     # True for a fault that only rare values meet, and that no rewrite avoids. It is then no objection.
@@ -90,6 +92,11 @@ class Target:
     max_ir_version: int = 0
     # None where every operator, of any domain, passes.
     operators: frozenset[str] | None = None
+    # What messages call the device of a target that can leave nodes to the CPU, and the operators that it may get.
+    accelerator: str = ""
+    accelerated_operators: frozenset[str] | None = None
+    # True for that device by itself, where falling back counts as an objection.
+    refuses_fallbacks: bool = field(default=False, metadata=DERIVED)
     absent_types: frozenset[int] = frozenset()
     absent_input_types: frozenset[int] = frozenset()
     absent_output_types: frozenset[int] = frozenset()
@@ -139,6 +146,14 @@ class Target:
     def restrictions_for(self, kind: str) -> list[Restriction]:
         """The restrictions that object to an operator, which is named with its domain."""
         if kind not in self._by_operator:
-            binding = (rule for rule in self.restrictions if not rule.warns and not rule.exact_below)
+            binding = (rule for rule in self.restrictions if not (rule.warns or rule.exact_below or rule.falls_back))
             self._by_operator[kind] = [rule for rule in binding if rule.is_on(kind)]
         return self._by_operator[kind]
+
+    @functools.cached_property
+    def _fallbacks(self) -> list[Restriction]:
+        return [rule for rule in self.restrictions if rule.falls_back]
+
+    def fallbacks_for(self, kind: str) -> list[Restriction]:
+        """The restrictions that leave an operator to the CPU."""
+        return [rule for rule in self._fallbacks if rule.is_on(kind)]

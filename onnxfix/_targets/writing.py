@@ -23,7 +23,8 @@ from onnxfix._targets.settings import CONDITION_KEYS
 Table = Mapping[str, Any]
 _WIDTH = 116
 _FIRST_SETTINGS = ("format", "title", "extends", "evidence")
-_ROW_ORDER = ("id", "ops", *CONDITION_KEYS, "miscomputes", "rewrite", "why", "advice", "evidence", "message", "example")
+_EFFECTS = ("miscomputes", "falls_back", "rewrite")
+_ROW_ORDER = ("id", "ops", *CONDITION_KEYS, *_EFFECTS, "why", "advice", "evidence", "message", "example")
 # The settings that are sets of names, so that a second finding adds to the first.
 _NAME_SETS = re.compile(r"(add|remove)_operators|\w+_types|prefer")
 
@@ -102,6 +103,7 @@ def _names(value: Any) -> list[str]:
 def _identity(row: Table) -> dict[str, Any]:
     """What a row applies to. Two rows with one identity differ only in their words."""
     identity = {key: value for key, value in row.items() if key in CONDITION_KEYS}
+    identity["falls_back"] = row.get("falls_back", False)
     for key in ("ops", "types", "computed", "given", "omitted", "inside"):
         if key in row:
             identity[key] = set(_names(row[key]))

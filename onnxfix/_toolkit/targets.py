@@ -13,6 +13,7 @@ from onnxfix._targets.objections import (
     node_objections,
     problems,
 )
+from onnxfix._targets.placement import fallbacks, partitions, without_cpu
 from onnxfix._targets.predicates.tensorrt import activations_by_direction
 from onnxfix._targets.predicates.values import LARGEST_EXPONENT, RAISED, bytes_behind
 from onnxfix._targets.shape_tensors import size_faults, takes_operator, tensor_fault
@@ -22,7 +23,7 @@ from onnxfix._targets.wiring import constant_uses, shared_constants, unread_inpu
 
 __all__ = [
     "LARGEST_EXPONENT", "QUANTIZERS", "RAISED", "Problem", "Target", "Use", "activations_by_direction", "bytes_behind",
-    "catalogue", "cautions", "constant_uses", "fitted_domains", "import_faults", "is_allowed", "is_raw_source",
-    "misleading_size_names", "needed_at_import", "needed_ir_version", "node_objections", "problems", "shared_constants",
-    "size_faults", "takes_operator", "tensor_fault", "unread_inputs",
+    "catalogue", "cautions", "constant_uses", "fallbacks", "fitted_domains", "import_faults", "is_allowed",
+    "is_raw_source", "misleading_size_names", "needed_at_import", "needed_ir_version", "node_objections", "partitions",
+    "problems", "shared_constants", "size_faults", "takes_operator", "tensor_fault", "unread_inputs", "without_cpu",
 ]  # fmt: skip

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from onnxfix._toolkit.graph import Node, symbolic
 
-from .batch_site import Mixed, NodeContext, Placement
+from .batch_site import BatchPlace, Mixed, NodeContext
 
 RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def placements_after_reshape(site: NodeContext) -> list[Placement]:
+def placements_after_reshape(site: NodeContext) -> list[BatchPlace]:
     """The axes of the result that could hold the samples, the likeliest first.
 
     With a batch of 1 there may be several: [197, 1, 768] becomes [197 * batch, 768] as well as [197, batch * 768].
@@ -25,10 +25,10 @@ def placements_after_reshape(site: NodeContext) -> list[Placement]:
         repeats = symbolic.quotient(earlier, symbolic.product(new[:axis]))
         run = symbolic.quotient(size, symbolic.product((repeats, batch.size)))
         if run is not None:
-            found.append((Placement(axis, run), repeats))
+            found.append((BatchPlace(axis, run), repeats))
     written = site.operands.get("shape") or ()
 
-    def unlikeliness(candidate: tuple[Placement, object]) -> tuple[bool, ...]:
+    def unlikeliness(candidate: tuple[BatchPlace, object]) -> tuple[bool, ...]:
         axis = candidate[0].axis
         is_shared_axis = new[axis] != batch.size
         is_fixed = axis >= len(written) or written[axis] != -1

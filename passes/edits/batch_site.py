@@ -21,7 +21,7 @@ class Mixed(Exception):
 
 
 @dataclass(frozen=True)
-class Placement:
+class BatchPlace:
     """Where a tensor holds the samples. Along the axis, each has `run` entries in a row, once or several times."""
 
     axis: int
@@ -42,7 +42,7 @@ class Batch:
     old: Facts
     new: Facts
     names: Namer
-    placements: dict[str, Placement]
+    placements: dict[str, BatchPlace]
     # An input whose first axis is the batch.
     first_input: str
 

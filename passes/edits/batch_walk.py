@@ -14,7 +14,7 @@ from onnxfix._toolkit.passes import Patch
 
 from .batch_operators import mended, require_apart, with_shared_operands
 from .batch_reshapes import RESHAPING, placements_after_reshape, reshaped
-from .batch_site import Batch, Mixed, NodeContext, Placement
+from .batch_site import Batch, BatchPlace, Mixed, NodeContext
 
 # How many choices back a failure may have its cause, and how often each node may be visited on average.
 _REMEMBERED_CHOICES = 4
@@ -91,9 +91,9 @@ class Walk:
             axes = self._input_axes[port.name]
             axis = axes[self._choose(place, len(axes))]
             batch.new[port.name] = batch.old[port.name]
-            self._place(port.name, None if axis is None else Placement(axis, 1, (place,)))
+            self._place(port.name, None if axis is None else BatchPlace(axis, 1, (place,)))
 
-    def _place(self, name: str, placement: Placement | None) -> None:
+    def _place(self, name: str, placement: BatchPlace | None) -> None:
         batch = self._batch
         if placement is None:
             batch.placements.pop(name, None)
@@ -157,13 +157,13 @@ class Walk:
         pairs = enumerate(zip(old, new, strict=False))
         return [axis for axis, (was, now) in pairs if now != was and now == self._batch.grown(was)]
 
-    def _placement_of(self, name: str, site: NodeContext) -> Placement | None:
+    def _placement_of(self, name: str, site: NodeContext) -> BatchPlace | None:
         batch = self._batch
         axes = self._grown_axes(name)
         if len(axes) > 1:
             raise Mixed("mixes each sample with every other")
         if not site.batched:
-            return Placement(axes[0], None) if axes else None
+            return BatchPlace(axes[0], None) if axes else None
         if site.node.kind in SHAPE_READERS:
             return None
         axis = axes[0] if axes else self._assumed_axis(name, site)
@@ -174,7 +174,7 @@ class Walk:
         extent = (batch.old[name].shape or (None,) * (axis + 1))[axis]
         if isinstance(extent, int) and isinstance(run, int) and not symbolic.quotient(extent, run * batch.size):
             raise Mixed("cuts through the samples")
-        return Placement(axis, run, self._choices_behind(site.node))
+        return BatchPlace(axis, run, self._choices_behind(site.node))
 
     def _assumed_axis(self, name: str, site: NodeContext) -> int:
         """Where inference cannot tell, the samples are taken to stay on their axis. The check has the last word."""

@@ -11,6 +11,7 @@ files here that begin with an underscore, and (inside its functions) the vendor'
 and may have:
 
     reason(error, log)   the runtime's own words, from the exception's text and all that was printed
+    placement_in(log)    the `Placement` that a run printed; `run` can instead hand one to `request.place`
     NOTE                 a sentence for those who lack it
     PROGRAM              the program whose printed command it follows; `settings["words"]` is that command
     REFUSAL_IN_LOG       a pattern for a line that means a refusal, although the run succeeded

@@ -1,0 +1,1 @@
+"""Keeping nodes on a target's accelerator."""
