@@ -7,7 +7,7 @@ docs/target-files.md describes the syntax. It is only parsed, and never run.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,6 +110,10 @@ class Pattern:
     def variables(self) -> set[str]:
         return {term.name for term in _within(self._root) if isinstance(term, _Variable)} - {_ANY}
 
+    def may_fit(self, kinds: Set[str]) -> bool:
+        """False if it cannot fit anywhere among nodes of these operators. That is quicker to ask than each node."""
+        return _may_fit(self._root, kinds)
+
     def matches(self, node: Node, facts: Mapping[str, Fact], producer: Callable[[str], Node | None]) -> Iterator[Match]:
         """Each way in which the pattern fits with this as its last node."""
         matcher = _Matcher(facts, lambda name: node if name == node.result else producer(name))
@@ -196,6 +200,17 @@ def _last_operators(term: _Term | None) -> list[_Operator]:
         case _Either(terms):
             return [last for each in terms for last in _last_operators(each)]
     raise ValueError("it must begin with an operator")
+
+
+def _may_fit(term: _Term | None, present: Set[str]) -> bool:
+    match term:
+        case _Operator(kinds, inputs):
+            return not (kinds and present.isdisjoint(kinds)) and all(_may_fit(each, present) for each in inputs)
+        case _Variable(_, inner):
+            return _may_fit(inner, present)
+        case _Either(terms):
+            return any(_may_fit(each, present) for each in terms)
+    return True
 
 
 def _within(term: _Term | None) -> Iterator[_Term]:

@@ -28,6 +28,7 @@ _OCCASIONS = {
     Stage.BARRIER: "If the target fuses a node wrongly with those before it.",
     Stage.WIDENING: "If the opset or the target refuses a node's element type.",
     Stage.NARROWING: "Last, if the target refuses a node's element type and takes no wider one.",
+    Stage.FUSION: "If the target names a runtime that takes the fused operator at the file's opset.",
 }
 
 

@@ -13,6 +13,7 @@ from onnxfix._rewrite import trace
 from onnxfix._rewrite.binding import RuleCrashed
 from onnxfix._rewrite.builder import Workspace
 from onnxfix._rewrite.declining import Declined
+from onnxfix._rewrite.fusion import fusions_in
 from onnxfix._rewrite.live_index import LiveIndex
 from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
 from onnxfix._rewrite.search import Search
@@ -36,7 +37,10 @@ class Legalized:
 def legalize(model: Model, goal: Goal) -> Legalized:
     trace.say(0, "legalizing for %s at opset %d", goal.target.title, goal.opset)
     driver = _Driver(model, goal)
-    graph = prune_orphans(driver.walk(model.graph), model.graph)
+    try:
+        graph = prune_orphans(driver.walk(model.graph), model.graph)
+    except RuleCrashed as crash:
+        raise driver.error_for(crash) from crash.__cause__
     alive = {node.result: node for node in graph.all_nodes()}
     blockers = [problem for problem in driver.blockers if problem.tensor in alive]
     uniform = all(node.opset == goal.opset for node in alive.values() if schemas.is_standard(node))
@@ -63,6 +67,8 @@ class _Driver:
         self._node_names = Namer(node.name for node in model.graph.all_nodes())
         self._checker = catalogue.kernels_of("onnxruntime")
         self._has_lowered_custom_op = False
+        # The node of the latest search.
+        self._subject: Node
         self.blockers: list[Problem] = []
         self.rewrites: list[tuple[Node, Patch]] = []
 
@@ -70,10 +76,14 @@ class _Driver:
         """Legalize a graph of the model, leaving each node that cannot be helped where it is."""
         whole = Patch()
         stored: dict[Hashable, str] = {}
+        fusions = fusions_in(graph, self._goal, self._search_for)
+        fused = {node for patch in fusions.values() for node in patch.fused}
         for node in graph.nodes:
+            if node in fused:
+                continue
             if self._has_lowered_custom_op:
                 self._infer_again(node)
-            patch = self._patch_for(node)
+            patch = fusions.get(node) or self._patch_for(node)
             if patch.rule:
                 _share_constants(node, patch, stored)
                 patch.inherit(node, self._node_names)
@@ -108,8 +118,6 @@ class _Driver:
             why = "; ".join([declined.reason, *dict.fromkeys(declined.details)])
             self.blockers.append(Problem.at(node, why, declined.advice))
             return Patch([node])
-        except RuleCrashed as crash:
-            raise self._error_for(node, crash) from crash.__cause__
 
     def _search(self, node: Node) -> Patch:
         """What onnxruntime could run before should stay so, whatever the target: that is how it gets checked.
@@ -118,8 +126,7 @@ class _Driver:
         """
         if is_allowed(node, self._goal.allowed_ops) and not schemas.is_standard(node):
             return Patch([node if node.domain else replace(node, opset=self._goal.opset)])
-        is_runnable = not any(missing_kernels(self._checker, node, self._facts))
-        search = Search(self._goal, self._space, self._index, node, self._checker if is_runnable else None)
+        search = self._search_for(node)
         if self._goal.preferred and (patch := search.by_preferred_rule()):
             return patch
         try:
@@ -130,7 +137,13 @@ class _Driver:
         trace.say(0, "again, even if that loses precision or %s cannot run the result", self._checker.title)
         return replace(search, checker=None).run()
 
-    def _error_for(self, node: Node, crash: RuleCrashed) -> Exception:
+    def _search_for(self, node: Node) -> Search:
+        self._subject = node
+        is_runnable = not any(missing_kernels(self._checker, node, self._facts))
+        return Search(self._goal, self._space, self._index, node, self._checker if is_runnable else None)
+
+    def error_for(self, crash: RuleCrashed) -> Exception:
+        node = self._subject
         place = f"{node.kind} {node.label!r}"
         if fault := self._invalid.get(node.result):
             return InputError(f"{place} is invalid: {fault.rstrip('.')}. Correct this where the model is made.")

@@ -36,6 +36,8 @@ class Goal:
     bounds: Mapping[Dim, tuple[int, int]] = field(default_factory=dict)
     # To try a rule by itself: it starts the rewrite of each of its subjects, which is blocked if it declines.
     forced: Rule | None = None
+    # Whether to try every fusion, and not only the preferred ones.
+    fuses: bool = False
 
 
 @dataclass
@@ -52,6 +54,8 @@ class Patch:
     # The float types, with fewer digits than the old node's, that it computes in.
     narrowed_to: set[int] = field(default_factory=set)
     costs: list[Cost] = field(default_factory=list)
+    # For a fusion: the nodes before the old one that it replaces too.
+    fused: list[Node] = field(default_factory=list)
 
     @staticmethod
     def of(g: Builder, results: Outputs) -> Patch:

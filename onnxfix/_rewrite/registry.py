@@ -32,6 +32,9 @@ class Stage(enum.IntEnum):
     ORDINARY = enum.auto()
     # The same operator in a type that holds fewer values. Tried only if the objection is to a type.
     NARROWING = enum.auto()
+    # One operator for a pattern of several nodes. It must end in `g.at`, and answers no objection: the driver tries
+    # it before all else, if the goal asks for that.
+    FUSION = enum.auto()
 
     @property
     def respells(self) -> bool:
@@ -125,9 +128,14 @@ class Registry:
     def lowerings_for(self, kind: str) -> list[Rule]:
         """In the order that they are tried."""
         if kind not in self._by_kind:
-            found = [rule for rule in self.lowerings if rule.is_for(kind)]
+            found = [rule for rule in self.lowerings if rule.is_for(kind) and rule.stage is not Stage.FUSION]
             self._by_kind[kind] = sorted(found, key=lambda rule: (rule.stage, -rule.priority, rule.name))
         return self._by_kind[kind]
+
+    @property
+    def fusions(self) -> list[Rule]:
+        """In the order that they are tried."""
+        return sorted((rule for rule in self.lowerings if rule.stage is Stage.FUSION), key=lambda rule: -rule.priority)
 
     def accounts_for(self, boundary: str) -> bool:
         return boundary in self.unchanged or boundary in self.downgrades

@@ -68,7 +68,7 @@ class Search:
         goal = self.goal
         if goal.forced and goal.forced.is_for(self.subject.kind):
             refused_type = self.space.facts[self.subject.inputs[0]].dtype if goal.forced.stage.retypes else None
-            return self._start_with(goal.forced, refused_type)
+            return self.start_with(goal.forced, refused_type)
         return self._legalize(self.subject, ())
 
     def by_preferred_rule(self) -> Patch | None:
@@ -76,12 +76,13 @@ class Search:
             if rule.name in self.goal.preferred:
                 trace.say(0, "%s %r: %s is asked for", self.subject.kind, self.subject.label, rule.name)
                 try:
-                    return self._start_with(rule, None)
+                    return self.start_with(rule)
                 except Declined:
                     continue
         return None
 
-    def _start_with(self, rule: Rule, refused_type: int | None) -> Patch:
+    def start_with(self, rule: Rule, refused_type: int | None = None) -> Patch:
+        """Use this rule on the subject, whether or not the goal objects to that."""
         if is_in_rule_opset(self.subject):
             return self._lower(self.subject, rule, (), refused_type)
 
