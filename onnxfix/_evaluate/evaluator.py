@@ -12,6 +12,8 @@ import numpy as np
 import onnxruntime
 from onnx import ModelProto
 
+from onnxfix._evaluate.documented.registry import meaning_of
+from onnxfix._evaluate.documented.stages import Stages, documented_operators
 from onnxfix._evaluate.unpacking import with_unpacked_attention
 from onnxfix._evaluate.unsigned_weights import with_unsigned_weights
 from onnxfix._graph import dtypes, schemas
@@ -90,7 +92,7 @@ def quantizes_activations(node: Node) -> bool:
 
 
 def is_plugin(node: Node, model: Model) -> bool:
-    if schemas.of(node) or (node.domain, node.op) in _extra_kernels():
+    if schemas.of(node) or (node.domain, node.op) in _extra_kernels() or meaning_of(node):
         return False
     return not any((function.domain, function.name) == (node.domain, node.op) for function in model.header.functions)
 
@@ -166,6 +168,10 @@ class Evaluator:
         self._node_count = len(model.graph.nodes)
         self.name = ONNXRUNTIME
         self._is_fresh = True
+        if documented := documented_operators(model):
+            self.name = f"onnxfix's reference for {', '.join(documented)} (written from the documentation)"
+            self._session: Any = Stages(model, lambda part: Evaluator(part, seconds, takes_hints=takes_hints).outputs)
+            return
         if in_reference:
             self.name = REFERENCE
             self._session = _reference(self._proto, model.opset, "it was not asked")
@@ -208,13 +214,13 @@ class Evaluator:
             self._session = self._open()
         self._is_fresh = False
         seconds = self._limit(sum(getattr(value, "nbytes", 0) for value in given.values()))
-        if self.name == REFERENCE and not self._seconds:
+        if self.name != ONNXRUNTIME and not self._seconds:
             seconds *= _REFERENCE_SLOWNESS
         how = onnxruntime.RunOptions()
         try:
             with time_limit(seconds, lambda: setattr(how, "terminate", True)), np.errstate(all="ignore"):
                 results = self._session.run(None, self._weights | given, *([how] if self.name == ONNXRUNTIME else []))
-        except MemoryError:
+        except (MemoryError, CannotRun):
             raise
         except Exception as error:
             if any(sign in str(error) for sign in _CANNOT_RUN) or isinstance(error, NotImplementedError):
