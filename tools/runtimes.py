@@ -1,4 +1,4 @@
-"""Run an ONNX model in one CPU runtime, in float32 where the runtime allows it.
+"""Run an ONNX model in one runtime, in float32 where the runtime allows it.
 
     python runtimes.py RUNTIME model.onnx in.npz out.npz
 
@@ -13,6 +13,7 @@ Needs Python 3.8 or later, numpy and the one runtime. It never changes the model
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, List, NamedTuple
 
 import numpy as np
+import providers
 
 Arrays = List[np.ndarray]
 
@@ -165,6 +167,7 @@ def rknn(model: Path, arrays: Arrays) -> Arrays:
 
 
 RUNTIMES: dict[str, Callable[[Path, Arrays], Arrays]] = {run.__name__: run for run in (opencv, openvino, rknn)}
+RUNTIMES.update({name: functools.partial(providers.run, name) for name in providers.PLUGINS})
 
 
 def main(argv: list[str]) -> int:
