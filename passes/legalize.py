@@ -21,6 +21,7 @@ from onnxfix._toolkit.passes import (
     legalize,
     tally,
 )
+from onnxfix._toolkit.rules import rules
 from onnxfix._toolkit.targets import catalogue
 
 from . import element_types, integers
@@ -58,6 +59,12 @@ def _is_wanted(name: str, context: Context) -> bool:
     return name not in context.skipped and (context.chosen is None or name in context.chosen)
 
 
+def may_fuse(context: Context) -> bool:
+    """A fusion could undo a rule that the user named."""
+    names_a_rule = any(name in (context.options.passes or ()) for name in rules().names)
+    return not (context.target.is_specification or names_a_rule)
+
+
 def _goal(model: Model, context: Context) -> Goal:
     named_rules = [name for name in context.chosen or () if name not in (LOWER, OPSET)]
     local_functions = [f"{function.domain}.{function.name}" for function in model.header.functions]
@@ -71,7 +78,7 @@ def _goal(model: Model, context: Context) -> Goal:
         bounds=context.bounds(model),
     )
     if _is_wanted(LOWER, context):
-        return replace(goal, preferred=(*named_rules, *context.target.prefer))
+        return replace(goal, preferred=(*named_rules, *context.target.prefer), fuses=may_fuse(context))
     if not named_rules:
         goal = replace(goal, target=catalogue.resolve(None))
     if not _is_wanted(OPSET, context):
@@ -135,6 +142,8 @@ def described(result: Legalized, old_opset: int) -> Outcome:
 def _rule_summary(rewrites: _Rewrites) -> str:
     new = collections.Counter(node.op for _, patch in rewrites for node in patch.nodes)
     were = tally(node.op for node, _ in rewrites)
+    if fused := sum(len(patch.fused) for _, patch in rewrites):
+        return f"{counted(fused + len(rewrites), 'node')} -> {tally(new.elements())}"
     became = first_few([op for op, _ in new.most_common()]) or "constants"
     return f"{were} -> {became}"
 

@@ -9,7 +9,7 @@ from onnxfix._toolkit.passes import CONVERSION, Context, Goal, Legalized, Outcom
 from onnxfix._toolkit.targets import fallbacks, partitions, problems, without_cpu
 
 from .. import integers
-from ..legalize import described, in_one_opset
+from ..legalize import described, in_one_opset, may_fuse
 
 # How often a node may get another rule, after one whose result was not worth having.
 _TRIES = 4
@@ -39,6 +39,7 @@ def _in_opset(model: Model, opset: int, context: Context) -> Legalized | None:
     accelerator = without_cpu(context.target)
     allowed = context.options.allow_op
     goal = Goal(opset, accelerator, allowed, skipped=context.skipped, undone=undone, bounds=context.bounds(model))
+    goal = replace(goal, fuses=may_fuse(context))
     for attempt in range(_TRIES + 1):
         result = legalize(model, goal)
         if not result.uniform:
