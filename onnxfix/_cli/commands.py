@@ -112,6 +112,10 @@ COMMANDS = (
         {
             "OUT": {"help": "the target file to write; a run that was cut short goes on where it stopped"},
             "--ops": {"metavar": "A,B", "action": "append", "help": "try only these operators"},
+            "--no-run": {
+                "action": "store_true",
+                "help": "only build: that shows refusals and what is left to the CPU, and no wrong results",
+            },
         },
     ),
     Command("passes", "passes", "list the passes and rules", "List the passes and rules.", _only("json")),

@@ -21,7 +21,9 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
     options = options_for(command, arguments)
     try:
         with working(options):
-            report = measure(Path(arguments["OUT"]), options, arguments.get("ops") or ())
+            report = measure(
+                Path(arguments["OUT"]), options, arguments.get("ops") or (), arguments.get("no_run", False)
+            )
     except KeyboardInterrupt:
         print("Run the same command again to go on from here.", file=sys.stderr)
         raise
@@ -32,6 +34,8 @@ def run(command: Command, arguments: dict[str, Any]) -> int:
 def _summary(report: dict[str, Any]) -> str:
     tried = f"{counted(report['forms'], 'form')} of {counted(len(report['operators']), 'operator')}"
     lines = [f"Tried {tried} in {counted(report['runs'], 'run')} of {report['runtime']}; {report['failed']} failed."]
+    if report["on_cpu"] is not None:
+        lines.append(f"It left {report['on_cpu']} to the CPU.")
     if report["resumed"]:
         lines.append(f"{counted(report['resumed'], 'answer')} came from the run that was cut short.")
     if report["forms"] and not report["outputs_compared"]:

@@ -23,6 +23,7 @@ from onnxfix._support import progress
 from onnxfix._support.errors import InputError, unknown_name
 from onnxfix._targets import catalogue, writing
 from onnxfix._targets.objections import problems
+from onnxfix._targets.placement import fallbacks
 from onnxfix._targets.settings import applied
 from onnxfix._targets.target import Target
 
@@ -33,7 +34,7 @@ _SECOND_CHANCES = 6
 _USUAL_OPSETS = (17, 13, 11)
 
 
-def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, Any]:
+def measure(path: Path, options: Options, ops: Sequence[str] = (), no_run: bool = False) -> dict[str, Any]:
     """The file extends the target, and holds only what the target does not know."""
     target_files.require_target_file("measure", path)
     # What is added to a file must come from that file's runtime.
@@ -49,15 +50,17 @@ def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, 
     with connect(target, options) as runtime:
         target = runtime.target
         opsets = _opsets(target) if options.opset is None else opsets
-        asked = repr([runtime.title, options.runtime_command, options.runtime_ssh, str(options.runtime_python)])
+        where = [options.runtime_command, options.runtime_ssh, str(options.runtime_python)]
+        asked = repr([runtime.title, *where, no_run])
         with journal_at(path.with_name(f"{path.name}.progress"), asked) as journal:
-            runner = ProbeRunner(Judge(runtime, options), journal, Tolerance(retyped=True))
+            runner = ProbeRunner(Judge(runtime, options), journal, Tolerance(retyped=True), no_run)
             working = working_form_in(runner, target, opsets)
             settings = limits(working, target, opsets)
-            trials = _try_operators(runner, applied(target, settings), chosen)
+            runtime.target = applied(target, settings)
+            trials = _try_operators(runner, runtime.target, chosen)
             working.require_still_working()
             absent, rows = _findings(runner, trials)
-            settings |= _further_settings(runner, applied(target, settings), absent, rows)
+            settings |= _further_settings(runner, runtime.target, absent, rows)
             has_run = any(result.has_run for result in runner.results.values())
             how = "running" if has_run else "building, not running,"
             head = target_files.settings_for(path, target, options, runtime)
@@ -75,9 +78,15 @@ def measure(path: Path, options: Options, ops: Sequence[str] = ()) -> dict[str, 
         "not_measured": [] if ops else _not_measured(applied(target, settings)),
         "forms": len(runner.results),
         "failed": sum(1 for result in runner.results.values() if result.symptom),
+        "on_cpu": sum(places) if (places := _places(runner)) else None,
         "settings": settings,
         "restrictions": rows,
     }
+
+
+def _places(runner: ProbeRunner) -> list[bool]:
+    """For each form whose place the runtime told, whether that is the CPU."""
+    return [result.falls_back for result in runner.results.values() if result.falls_back is not None]
 
 
 def _chosen(ops: Sequence[str]) -> list[str]:
@@ -108,12 +117,17 @@ def _try_operators(runner: ProbeRunner, target: Target, ops: Sequence[str]) -> d
         progress.stage(f"working out the right outputs: operator {index + 1} of {len(ops)}")
         if target.operators is None or op in target.operators:
             prepared = prepare(probes.probes_of(op, _opsets(target)), target)
-            if own := [trial for trial in prepared if not any(problems(target, trial.model))]:
+            if own := [trial for trial in prepared if not _is_known(target, trial)]:
                 trials[op] = own
     runner.settle([own[0] for own in trials.values()], "measuring the ordinary forms")
     present = [own for own in trials.values() if _is_present(runner, own)]
     runner.settle([trial for own in present for trial in own], "measuring the other forms")
     return trials
+
+
+def _is_known(target: Target, trial: ProbeModel) -> bool:
+    left = (problem for problem in fallbacks(target, trial.model) if problem.operator == trial.probe.op)
+    return any(problems(target, trial.model)) or any(left)
 
 
 def _is_present(runner: ProbeRunner, trials: list[ProbeModel]) -> bool:
@@ -135,7 +149,7 @@ def _findings(runner: ProbeRunner, trials: dict[str, list[ProbeModel]]) -> tuple
         if findings.is_absent(list(results.values())):
             absent.append(op)
         else:
-            rows += findings.restrictions(op, results)
+            rows += [*findings.restrictions(op, results), *findings.fallbacks(op, results)]
     return absent, findings.joined(rows)
 
 

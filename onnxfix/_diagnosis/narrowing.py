@@ -47,5 +47,5 @@ def narrow(fault: NodeFault, bisector: Bisector, learned: LearnedTarget) -> None
 
 
 def _fails(group: Sequence[ProbeModel], bisector: Bisector) -> bool:
-    model, feed, _ = side_by_side(group)
+    model, feed = side_by_side(group)
     return bisector.attempt(Submodel(model, [feed])) is not None

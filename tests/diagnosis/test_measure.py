@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 import tomllib
+from dataclasses import replace
 
 import pytest
 from helpers import assert_same, normal, ops, parse
@@ -16,9 +17,12 @@ from onnxfix._graph.inference import facts_of
 from onnxfix._graph.reading import read_model
 from onnxfix._pipeline.options import Options
 from onnxfix._runtimes import runtime
+from onnxfix._runtimes.placed import Placed
+from onnxfix._runtimes.protocol import CpuNode
 from onnxfix._runtimes.runtime import Answer, Symptom
 from onnxfix._targets import catalogue, examples
 from onnxfix._targets.objections import problems
+from onnxfix._targets.placement import fallbacks
 
 
 def refuses(node, facts):
@@ -94,6 +98,36 @@ def test_a_run_that_is_cut_short_goes_on_and_a_file_is_added_to(planted, tmp_pat
     assert path.read_text().startswith("# Mine.") and written["name"] == "Acme"
     assert written["remove_operators"] == ["Erf", "Softsign"]
     assert [row["ops"] for row in written["restrictions"]] == ["Transpose"]
+
+
+@pytest.fixture
+def npu(monkeypatch):
+    """The real onnxruntime, as if Mish and a Softmax along an inner axis ran on the CPU, and Neg as a node of its own."""
+    real = runtime.Runtime.run
+    feed_counts = []
+
+    def run(self, model, feeds):
+        feed_counts.append(len(feeds))
+        facts = facts_of(model)
+        inner = [node for node in model.graph.nodes if node.op == "Softmax" and refuses(node, facts)]
+        on_cpu = dict.fromkeys([*inner, *(node for node in model.graph.nodes if node.op == "Mish")], "")
+        made = [CpuNode("fused", "Mul") for node in model.graph.nodes if node.op == "Neg"]
+        return replace(real(self, model, feeds), placement=Placed(on_cpu, made, 1))
+
+    monkeypatch.setattr(runtime.Runtime, "run", run)
+    return feed_counts
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-run"]])
+def test_what_falls_back_is_described_by_form(npu, flags, cli, tmp_path):
+    code, said = cli("measure", "npu.toml", "--ops", "Softmax,Mish,Neg,Abs", "--opset", "18", "--json", *flags)
+    assert (code, json.loads(said)["failed"], any(npu)) == (0, 0, not flags)
+    target = catalogue.resolve(tmp_path / "npu.toml")
+    text = """opset 18 (float[7,9,11] x) => (a, b, c, d, e) {
+        a = Softmax<axis = -2>(x)  b = Softmax(x)  c = Mish(x)  d = Neg(x)  e = Abs(x) }"""
+    model = read_model(examples.build(text).model)
+    assert [problem.tensor for problem in fallbacks(target, model)] == ["a", "c", "d"]
+    assert not any(problems(target, model))
 
 
 def test_a_command_that_only_builds_is_said_to(cli, tmp_path):

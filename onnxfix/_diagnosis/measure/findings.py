@@ -10,7 +10,7 @@ from onnxfix._diagnosis.measure.probe_models import ProbeModel
 from onnxfix._diagnosis.measure.runner import ProbeResult
 from onnxfix._diagnosis.measure.separating import separate
 from onnxfix._diagnosis.quoting import quotable
-from onnxfix._diagnosis.trait import Row, restriction_row
+from onnxfix._diagnosis.trait import Row, conditions_of, phrase, restriction_row
 from onnxfix._runtimes.runtime import Symptom
 from onnxfix._support.errors import brief
 from onnxfix._targets import conditions
@@ -51,6 +51,21 @@ def _rows(op: str, results: Mapping[ProbeModel, ProbeResult], what: str) -> Iter
             if symptom is Symptom.REFUSED and (said := quotable(results[example].said)):
                 row["message"] = brief(_PARTICULARS.sub("...", said), 240)
             yield row
+
+
+def fallbacks(op: str, results: Mapping[ProbeModel, ProbeResult]) -> Iterator[Row]:
+    """The forms that run on the CPU. One that fails says nothing about its place."""
+    left = [trial for trial, result in results.items() if result.falls_back]
+    taken = [trial.subject for trial, result in results.items() if result.falls_back is False]
+    for cause in separate([trial.subject for trial in left], taken) if left else ():
+        yield {
+            "ops": op,
+            **conditions_of(cause.traits),
+            "falls_back": True,
+            "why": f"leaves this operator to the CPU{phrase(cause.traits)}",
+            "evidence": "measured",
+            "example": left[cause.explains[0]].probe.text,
+        }
 
 
 def joined(rows: Sequence[Row]) -> list[Row]:

@@ -80,6 +80,8 @@ def limits(working: WorkingForm, target: Target, opsets: Sequence[int]) -> Setti
     newest_ir_version = settings.get("max_ir_version", target.max_ir_version or IR_VERSION)
     if target.local_functions and not _takes_functions(working, newest_ir_version):
         settings["local_functions"] = False
+    if not target.accelerator and working.answer(working.one_node()).falls_back is not None:
+        settings["accelerator"] = "accelerator"
     return settings | _kinds_of_file(working, target) | _shapes(working, target) | _types(working, target)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +16,9 @@ from onnxfix._evaluate.evaluator import CannotRun, Evaluator, RunFailed
 from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.edits import rename
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model
+from onnxfix._graph.ir import Graph, Model, Node
 from onnxfix._graph.reading import read_model
+from onnxfix._runtimes.runtime import Answer
 from onnxfix._runtimes.smoke_models import with_listed_weights
 from onnxfix._support.isolation import Crashed, isolated
 from onnxfix._targets import examples
@@ -109,10 +111,10 @@ def _right_outputs(probe: OperatorProbe) -> list[Any] | None:
         return None
 
 
-def side_by_side(trials: Sequence[ProbeModel]) -> tuple[Model, dict[str, Any], list[Any] | None]:
-    """One model that holds all these, which have one opset; its inputs; and its right outputs."""
+def side_by_side(trials: Sequence[ProbeModel]) -> tuple[Model, dict[str, Any]]:
+    """One model that holds all these, which have one opset, and its inputs."""
     if len(trials) == 1:
-        return trials[0].model, trials[0].feed, trials[0].want
+        return trials[0].model, trials[0].feed
     graphs = []
     feed = {}
     for index, trial in enumerate(trials):
@@ -128,4 +130,18 @@ def side_by_side(trials: Sequence[ProbeModel]) -> tuple[Model, dict[str, Any], l
     model = trials[0].model.with_graph(graph)
     if any(trial.model.listed_weights for trial in trials):
         model = with_listed_weights(model)
-    return model, feed, [value for trial in trials for value in trial.want or ()]
+    return model, feed
+
+
+def shares(
+    trials: Sequence[ProbeModel], joined: Model, answer: Answer
+) -> Iterator[tuple[ProbeModel, list[Node], Answer]]:
+    """Each of the trials side by side, with its nodes of the operator under test, and its part of the answer."""
+    nodes = iter(joined.graph.nodes)
+    values = iter(answer.results[0] if answer.results else ())
+    for trial in trials:
+        graph = trial.model.graph
+        tested = [node for node in itertools.islice(nodes, len(graph.nodes)) if node.op == trial.probe.op]
+        # The last one takes what is left, so that a surplus shows.
+        own = list(itertools.islice(values, None if trial is trials[-1] else len(graph.outputs)))
+        yield trial, tested, replace(answer, results=answer.results and [own])

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from onnxfix._diagnosis.measure.probe_models import ProbeModel, side_by_side
+from onnxfix._diagnosis.measure.probe_models import ProbeModel, shares, side_by_side
 from onnxfix._evaluate.evaluator import computed_types
 from onnxfix._evaluate.tolerance import Tolerance
-from onnxfix._graph.ir import Model
+from onnxfix._graph.ir import Model, Node
 from onnxfix._runtimes.candidate import Candidate, Expectation
-from onnxfix._runtimes.judging import Judge
-from onnxfix._runtimes.runtime import Symptom
+from onnxfix._runtimes.judging import Judge, Judgement
+from onnxfix._runtimes.placed import Placed
+from onnxfix._runtimes.runtime import Answer, Symptom
 from onnxfix._support.errors import InputError
 
 _LARGEST_GROUP = 48
@@ -32,6 +33,8 @@ class ProbeResult:
     symptom: Symptom | None = None
     said: str = ""
     has_run: bool = False
+    # Whether it left the probe's node to the CPU. None where it does not tell.
+    falls_back: bool | None = None
 
 
 class NotWorking(InputError):
@@ -52,7 +55,7 @@ class Journal:
     def add(self, text: str, result: ProbeResult) -> None:
         self._results[_key(text)] = result
         if self._file:
-            line = [_key(text), result.symptom and result.symptom.value, result.said, result.has_run]
+            line = [_key(text), result.symptom and result.symptom.value, result.said, result.has_run, result.falls_back]
             print(json.dumps(line), file=self._file, flush=True)
 
 
@@ -85,15 +88,16 @@ def journal_at(path: Path, runtime: str) -> Iterator[Journal]:
 def _entries(lines: list[str]) -> Iterator[tuple[str, ProbeResult]]:
     for line in lines:
         with contextlib.suppress(ValueError, TypeError):  # A line that was cut short.
-            key, symptom, said, has_run = json.loads(line)
-            yield key, ProbeResult(symptom and Symptom(symptom), said, has_run)
+            key, symptom, *others = json.loads(line)
+            yield key, ProbeResult(symptom and Symptom(symptom), *others)
 
 
 class ProbeRunner:
     """Asks a runtime about many probes in few runs."""
 
-    def __init__(self, judge: Judge, journal: Journal, tolerance: Tolerance) -> None:
+    def __init__(self, judge: Judge, journal: Journal, tolerance: Tolerance, only_builds: bool = False) -> None:
         self.judge = judge
+        self._only_builds = only_builds
         self.results: dict[ProbeModel, ProbeResult] = {}
         self._journal = journal
         self._tolerance = tolerance
@@ -101,9 +105,10 @@ class ProbeRunner:
     def ask(self, label: str, model: Model, feed: dict[str, Any], afresh: bool = False) -> ProbeResult:
         """The answer for a model that is no probe. The label tells it from all others."""
         if (result := self._journal.get(label)) is None or afresh:
-            judgement = self.judge.try_model(model, [feed])
-            assert judgement, f"the reference refuses {label}"
-            result = ProbeResult(judgement.symptom, judgement.said, judgement.has_run)
+            candidate = self.judge.with_right_outputs(model, [feed])
+            assert candidate, f"the reference refuses {label}"
+            answer = self._run(model, feed)
+            result = _result(self.judge.weigh(candidate, answer), answer.placement, model.graph.nodes)
             self._journal.add(label, result)
         return result
 
@@ -129,23 +134,42 @@ class ProbeRunner:
     def _tolerance_for(self, model: Model) -> Tolerance:
         return self._tolerance.after(computed_types(model))
 
+    def _run(self, model: Model, feed: dict[str, Any]) -> Answer:
+        return self.judge.run(model, [] if self._only_builds else [feed])
+
     def _group_size(self) -> int:
+        """Wrong outputs name their probe, so only the other failures make a large group costly."""
         recent = list(self.results.values())[-4 * _LARGEST_GROUP :]
-        failure_rate = (sum(1 for result in recent if result.symptom) + 1) / (len(recent) + 12)
-        return max(1, min(_LARGEST_GROUP, int(_FAILURES_IN_A_GROUP / failure_rate)))
+        failures = sum(1 for result in recent if result.symptom not in (None, Symptom.WRONG))
+        return max(1, min(_LARGEST_GROUP, int(_FAILURES_IN_A_GROUP * (len(recent) + 12) / (failures + 1))))
 
     def _settle_group(self, group: Sequence[ProbeModel], must_fail: bool) -> bool:
-        """Whether all pass. A probe counts as failing only when it has failed by itself."""
+        """Whether the group needed no splitting. A probe counts as failing only when it has failed by itself."""
         if len(group) == 1 or not must_fail:
-            model, feed, want = side_by_side(group)
-            judgement = self.judge.judge(Candidate(model, [Expectation(feed, want)], self._tolerance_for(model)))
-            # Rounding that one probe needs excused could hide another's fault.
-            if len(group) == 1 or not (judgement.symptom or judgement.is_rounding):
-                result = ProbeResult(judgement.symptom, judgement.said, judgement.has_run)
-                for trial in group:
-                    self.results[trial] = result
-                    self._journal.add(trial.probe.text, result)
-                return judgement.symptom is None
+            model, feed = side_by_side(group)
+            answer = self._run(model, feed)
+            # A node of the runtime's own making could come from any probe.
+            is_clear = not answer.symptom and not (answer.placement and answer.placement.unmatched)
+            if len(group) == 1 or is_clear:
+                for trial, nodes, share in shares(group, model, answer):
+                    self._settle_one(trial, nodes, share, is_alone=len(group) == 1)
+                return is_clear
         half = len(group) // 2
         first_passes = self._settle_group(group[:half], must_fail=False)
         return self._settle_group(group[half:], must_fail=first_passes) and first_passes
+
+    def _settle_one(self, trial: ProbeModel, nodes: Sequence[Node], answer: Answer, is_alone: bool) -> None:
+        candidate = Candidate(trial.model, [Expectation(trial.feed, trial.want)], self._tolerance_for(trial.model))
+        judgement = self.judge.weigh(candidate, answer)
+        if judgement.symptom and not is_alone:
+            self._settle_group([trial], must_fail=False)
+            return
+        self.results[trial] = _result(judgement, answer.placement, nodes)
+        self._journal.add(trial.probe.text, self.results[trial])
+
+
+def _result(judgement: Judgement, placed: Placed | None, nodes: Sequence[Node]) -> ProbeResult:
+    """`nodes` are those whose place is asked about."""
+    if judgement.symptom or not placed:
+        return ProbeResult(judgement.symptom, judgement.said, judgement.has_run)
+    return ProbeResult(None, "", judgement.has_run, bool(placed.unmatched or placed.on_cpu.keys() & nodes))
