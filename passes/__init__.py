@@ -14,6 +14,7 @@ from .interface.class_scores import unzip_class_scores
 from .interface.finishing import finish
 from .interface.names import stabilize_names
 from .interface.outputs import remove_outputs
+from .placement.lowering import keep_on_accelerator
 from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_blocked, restate_as_qdq
 from .repair import repair
 from .sizes.data_dependent import fix_selected_sizes
@@ -71,6 +72,7 @@ _PIPELINE = (
         runs_rules=True,
         avoids_failures=True,
     ),
+    Pass("placement", keep_on_accelerator, avoids_failures=True),
     Pass("tidy", fold_after_lowering, avoids_failures=True),
     Pass(
         "float16",

@@ -15,8 +15,9 @@ from onnxfix._cli.config import settings_of, with_settings
 from onnxfix._cli.running import show, working
 from onnxfix._commands.check import NOT_RUN_IN_FLOAT16, Readiness, overview, survey
 from onnxfix._pipeline.options import Options
+from onnxfix._report.placement import gain_sentence
 from onnxfix._report.record import FORMAT_VERSION
-from onnxfix._report.text import by_cause, cause_lines, printable, table, wrapped
+from onnxfix._report.text import by_cause, cause_lines, placement_lines, printable, table, wrapped
 from onnxfix._support.errors import InputError, OnnxFixError, memory_guard
 from onnxfix._support.wording import counted, first_few
 from onnxfix._targets import catalogue
@@ -125,11 +126,14 @@ def _check(path: str, options: Options, flags: list[str]) -> _Checked:
     for is_repairable, mark in ((False, "[not repairable]"), (True, "[repairable]")):
         causes = by_cause(problem for problem in found if problem["repairable"] == is_repairable)
         lines += [line for cause, places in causes.items() for line in cause_lines(*cause, places, mark)]
+    lines += placement_lines(report.get("placement"))
+    if gain := gain_sentence(report.get("placement"), report.get("placement_after_repair")):
+        lines.append(wrapped(gain))
     # A note can hold flags to copy, so it stays on one line.
     lines += [printable(f"Note: {note}") for note in report["notes"]]
     if report["verdict"] == Readiness.AS_IT_IS:
         lines.append(wrapped(f"No known objection from {target['title']} (rules {target['evidence']})."))
-    elif report["verdict"] == Readiness.AFTER_REPAIR:
+    if gain or report["verdict"] == Readiness.AFTER_REPAIR:
         source = _as_argument(path)
         repair = shlex.join(["onnxfix", source, f"{os.path.splitext(source)[0]}.fixed.onnx", *flags])
         lines.append(printable(f"To repair and check it: {repair}"))

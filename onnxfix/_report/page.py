@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnxfix._report.drawing import drawing
 from onnxfix._report.faults import confirmation_sentences, fault_sentences
+from onnxfix._report.placement import placement_sentence
 from onnxfix._report.text import (
     Report,
     by_cause,
@@ -70,6 +71,14 @@ def _blockers(report: Report) -> str:
         lead, paste = remedy_lines(report["remedy"])
         section += f"<p>{_text(lead)}</p><pre>{_text(paste)}</pre>"
     return section
+
+
+def _placement(report: Report) -> str:
+    if not (placement := report["placement"]):
+        return ""
+    rows = [(*map(_text, cause), _places(nodes)) for cause, nodes in by_cause(placement["nodes"]).items()]
+    table = _table(("Operator", "Why", "What to do", "Where"), rows) if rows else ""
+    return f"<h2>Placement</h2><p>{_text(placement_sentence(placement))}</p>{table}"
 
 
 def _figure(number: float | None) -> str:
@@ -173,6 +182,7 @@ def page(report: Report) -> str:
 <div class="faint">onnxfix {_text(report["onnxfix"])}</div>
 {_verdict(report)}
 {_blockers(report)}
+{_placement(report)}
 {_interface(report)}
 {_passes(report)}
 {usage}

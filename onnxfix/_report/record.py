@@ -20,6 +20,7 @@ from onnxfix._pipeline.options import Options, flag_words
 from onnxfix._pipeline.original import AppliedEdit
 from onnxfix._pipeline.rest import Rest
 from onnxfix._report.confirmation import Confirmation, Unconfirmed
+from onnxfix._report.placement import describe_placement
 from onnxfix._support.errors import OnnxFixError, UnsupportedError, brief
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
@@ -73,6 +74,7 @@ class Record:
     def to_dict(self) -> dict[str, Any]:
         attempt = self.attempt or Attempt(self.loaded)
         result = self.result
+        placed = self.confirmation.placed if self.confirmation else None
         return {
             "version": FORMAT_VERSION,
             "onnxfix": onnxfix.__version__,
@@ -90,6 +92,7 @@ class Record:
             "checked_shapes": [{name: list(shape) for name, shape in shapes.items()} for shapes in self.sample_shapes],
             "confirmation": self.confirmation and self.confirmation.to_dict(),
             "unconfirmed": result and self.unconfirmed and self.unconfirmed.to_dict(),
+            "placement": result and describe_placement(self.target, result, placed),
             **_renames(attempt),
             "removed_outputs": {name: listed(value) for name, value in attempt.samples.dropped.items()},
             "left_out": {name: _literal(value) for name, value in self.left_out.items()},

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
+from onnxfix._report.placement import placement_sentence
 from onnxfix._support.wording import counted, first_few
 
 Report = Mapping[str, Any]
@@ -191,6 +192,7 @@ def summary_text(report: Report, colour: bool = False) -> str:
     lines += [wrapped(note, "Unchecked: ") for note in unchecked_notes(report)]
     lines += [wrapped(note, "Condition: ") for note in condition_notes(report)]
     lines += [wrapped(warning, "Warning: ") for warning in report["warnings"]]
+    lines += placement_lines(report["placement"])
     lines += _grouped(report["blockers"])
     lines.append(_painted(wrapped(verdict_text(report)), "strong", colour))
     lines += map(wrapped, confirmation_sentences(report))
@@ -220,6 +222,10 @@ def cause_lines(operator: str, why: str, advice: str, places: Sequence[str], mar
 
 def _grouped(problems: Iterable[Report]) -> list[str]:
     return [line for cause, places in by_cause(problems).items() for line in cause_lines(*cause, places)]
+
+
+def placement_lines(placement: Report | None) -> list[str]:
+    return [wrapped(placement_sentence(placement), "Placement: "), *_grouped(placement["nodes"])] if placement else []
 
 
 def blockers_text(report: Report, notes: Iterable[str] = ()) -> str:

@@ -1,0 +1,27 @@
+"""An adapter for an NPU that leaves some operators to the CPU, and gets Softplus wrong."""
+
+from onnxfix._runtimes.protocol import CpuNode, Placement
+
+TITLE = "Toy NPU"
+PACKAGES = ()
+BUILT = "built it"
+RAN = "ran it"
+ON_CPU = ("LogSoftmax", "Mish", "Shape", "Gather", "NonZero")
+
+
+def release():
+    import onnx.reference  # noqa: F401
+
+    return "1.0"
+
+
+def run(request):
+    import onnx.reference
+
+    model = onnx.load(request.model)
+    nodes = model.graph.node
+    request.place(Placement([CpuNode(n.name, n.op_type, "no kernel") for n in nodes if n.op_type in ON_CPU]))
+    for node in nodes:
+        if node.op_type == "Softplus":
+            node.op_type = "Relu"
+    return [onnx.reference.ReferenceEvaluator(model).run(None, feed) for feed in request.feeds]
