@@ -82,7 +82,11 @@ def _count(value: Any) -> int | None:
 
 def _reduction(reduce: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     def apply(*values: Any) -> Any:
-        entries = _entries(values[0]) if len(values) == 1 else list(values)
+        entries: list[Any] | None = list(values)
+        if len(values) == 1:
+            (value,) = values
+            wants_an_end = reduce in (min, max) and isinstance(value, _Operand)
+            entries = value.node.extremes(value.name) if wants_an_end else _entries(value)
         numbers = [_number(entry) for entry in entries or ()]
         if entries is None or None in numbers or (not numbers and reduce in (min, max)):
             return None

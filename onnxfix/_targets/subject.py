@@ -46,6 +46,13 @@ class Subject(Operands):
         written = zip(self.schema.outputs, self.node.outputs, strict=False)
         return next((tensor for formal, tensor in written if formal.name.lower() == name.lower()), "")
 
+    def extremes(self, name: str) -> list[Any] | None:
+        """Entries with the least and the largest among them. A long list of integers is not made."""
+        fact = self.fact(name)
+        if fact and fact.tensor and fact.tensor.size and fact.tensor.array.dtype.kind in "iu":
+            return [int(fact.tensor.array.min()), int(fact.tensor.array.max())]
+        return self.entries(name)
+
     def entries(self, name: str) -> list[Any] | None:
         """An operand's values as a flat list, with None for each that the run decides; None if it has none."""
         fact = self.fact(name)
