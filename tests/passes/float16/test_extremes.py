@@ -92,8 +92,14 @@ def test_room_for_loud_inputs_is_not_bought_with_the_quiet_ones(npu):
         model_of("float[1,3,16,16] x", "h = Conv(x, k)\n y = Exp(h)", k=KERNELS),
         model_of("float[1,3,16,16] x", "h = Mul(x, k)\n y = Add(h, h)", k=255.0),
         model_of("float[2,2,2,400] x", "y = Mul(x, window)", window=np.hanning(400).astype(np.float32) ** 2),
+        model_of(
+            "float[1,3,16,16] x",
+            """a = Conv(x, k)  aa = Mul(a, a)  b = Conv(aa, k)  bb = Mul(b, b)  c = Conv(bb, k)  d = Conv(c, k)
+            e = Conv(d, k)  y = LpNormalization(e)""",
+            k=KERNELS,
+        ),
     ],
-    ids=["features that are no audio", "an image that is normalized", "pixels from 0 to 1", "a window"],
+    ids=["features that are no audio", "an image that is normalized", "pixels from 0 to 1", "a window", "a runaway"],
 )  # fmt: skip
 def test_a_scale_that_the_model_makes_nonsense_of_is_no_reason_to_refuse(model, npu):
     result = onnxfix.apply_passes(model, npu)
