@@ -25,8 +25,8 @@ from onnxfix._graph.ir import Model, Node
 from onnxfix._inputs.sampler import Sampler
 from onnxfix._pipeline.advice import Advice, Remedy, cutting
 from onnxfix._pipeline.attempt import Attempt, tolerance_for
-from onnxfix._pipeline.blocker_cut import ends_before_blockers
-from onnxfix._pipeline.blockers import dry_run, remaining_blockers, require_valid
+from onnxfix._pipeline.blocker_cut import cut_before_blockers
+from onnxfix._pipeline.blockers import Trial, dry_run, remaining_blockers, require_valid
 from onnxfix._pipeline.contract import Context, built_in
 from onnxfix._pipeline.edit_contract import EditBlocked
 from onnxfix._pipeline.options import Options, PathOption
@@ -114,7 +114,7 @@ class Job:
         options = self.options
         if options.cut_blockers:
             progress.stage("finding where to cut")
-            options = replace(options, cut_at=ends_before_blockers(self.repaired, options, target))
+            options = replace(options, cut_at=cut_before_blockers(self.repaired, options, target).ends)
         if self._original and self._original.options.cut_at == options.cut_at:
             return self._original
         return Original(self.repaired, options)
@@ -135,7 +135,7 @@ class Job:
             job._original = None
         return job
 
-    def dry_run(self) -> tuple[Attempt, list[Problem]]:
+    def dry_run(self) -> Trial:
         """The passes without their checks, and the blockers that they leave. Raises if the result is invalid."""
         attempt, blockers = dry_run(self._planned, self.original.context(self.target))
         if not blockers:
@@ -147,8 +147,8 @@ class Job:
         advice = self._advice(blockers, self.target)
         return advice.advised if advice else blockers
 
-    def _advice(self, blockers: list[Problem], target: Target, is_checked: bool = False) -> Advice | None:
-        return Advice(blockers, self.original, target, is_checked) if blockers and self._may_try else None
+    def _advice(self, blockers: list[Problem], target: Target, attempt: Attempt | None = None) -> Advice | None:
+        return Advice(blockers, self.original, target, attempt) if blockers and self._may_try else None
 
     @property
     def _may_try(self) -> bool:
@@ -232,7 +232,7 @@ class Job:
     def _settle_blockers(self) -> None:
         """Refuse if there are any, with what would help."""
         record = self.record
-        advice = self._advice(record.blockers, self._attempted_target, is_checked=bool(self._attempt.undone))
+        advice = self._advice(record.blockers, self._attempted_target, self._attempt)
         if advice:
             record.blockers = advice.advised
         from_runtime = record.confirmation.blockers if record.confirmation else []

@@ -13,8 +13,9 @@ from onnxfix._graph import dtypes
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model, Port
 from onnxfix._inputs.sampler import Sampler
-from onnxfix._pipeline.blocker_cut import ends_before_blockers
-from onnxfix._pipeline.blockers import checked_trial, trial
+from onnxfix._pipeline.attempt import Attempt
+from onnxfix._pipeline.blocker_cut import cut_before_blockers
+from onnxfix._pipeline.blockers import Trial, checked_trial, trial
 from onnxfix._pipeline.option_kinds import DYNAMIC
 from onnxfix._pipeline.options import Options, flag_words
 from onnxfix._pipeline.original import Original
@@ -76,18 +77,19 @@ class Advice:
     """The search for options that remove blockers.
 
     `advised` has each blocker with what was found to remove it. Cures add up, since a model may need several.
-    With `is_checked`, for blockers that a failed check left, a cure must pass the check too.
+    `attempt` is the one that left the blockers. If it undid a rewrite, a cure must pass the check too.
     """
 
-    def __init__(self, blockers: list[Problem], original: Original, target: Target, is_checked: bool = False) -> None:
+    def __init__(self, blockers: list[Problem], original: Original, target: Target, attempt: Attempt | None) -> None:
         self.advised = list(blockers)
-        self._is_checked = is_checked
+        self._is_checked = bool(attempt and attempt.undone)
+        self._attempt = attempt
         self._target = target
         self._original = original
         self._options = replace(original.options, allow_partial=False)
         self._left = blockers
         self._hows: list[str] = []
-        self._trials: dict[str, tuple[Original, list[Problem]] | None] = {}
+        self._trials: dict[str, tuple[Original, Trial] | None] = {}
         progress.stage("trying what would help")
         kinds = (self._dequantizing, self._fewer_limits, self._fixed_switches, self._static_sizes, self._fewer_outputs)
         for cures in kinds:
@@ -98,26 +100,26 @@ class Advice:
                 _as_partial(new) if new is not old else old for old, new in zip(blockers, self.advised, strict=True)
             ]
 
-    def _try(self, changes: Changes) -> tuple[Original, list[Problem]] | None:
+    def _try(self, changes: Changes) -> tuple[Original, Trial] | None:
         """None if the options cannot be used with this model."""
         key = repr((self._hows, changes))
         if key not in self._trials:
             try:
                 original = Original(self._original.repaired, replace(self._options, **changes))
-                self._trials[key] = original, trial(original, self._target)[1]
+                self._trials[key] = original, trial(original, self._target)
             except OnnxFixError:
                 self._trials[key] = None
         return self._trials[key]
 
     def _places_left(self, changes: Changes) -> set[str]:
         tried = self._try(changes)
-        return set(map(_place, tried[1] if tried else self._left))
+        return set(map(_place, tried[1][1] if tried else self._left))
 
     def _take_if_it_helps(self, cure: _Cure) -> None:
         tried = self._try(cure.changes) if self._left else None
         if tried is None:
             return
-        original, left = tried
+        original, (attempt, left) = tried
         if self._is_checked and len(left) < len(self._left):
             try:
                 left = checked_trial(original, self._target)
@@ -129,6 +131,7 @@ class Advice:
         self.advised = [_with_cure(each, cure.sentence) if _place(each) in removed else each for each in self.advised]
         self._original = original
         self._options = original.options
+        self._attempt = attempt
         self._left = left
         self._hows.append(cure.how)
 
@@ -136,7 +139,8 @@ class Advice:
         """The cures together, with a cut if they are not enough."""
         if not self._left:
             return Remedy(" and ".join(self._hows), self._options)
-        cut = cutting(self._original.repaired, self._options, self._target)
+        first = self._attempt and (self._attempt, self._left)
+        cut = cutting(self._original.repaired, self._options, self._target, first)
         return cut and Remedy(" and ".join([*self._hows, cut.how]), cut.options)
 
     def _dequantizing(self) -> Iterator[_Cure]:
@@ -212,20 +216,20 @@ class Advice:
         return shapes
 
 
-def cutting(repaired: Model, options: Options, target: Target) -> Remedy | None:
-    """A cut that leaves no blocker, if there is one that is worth having."""
-    options = replace(options, keep_io=False, drop_output=(), keep_output=(), allow_partial=False)
+def cutting(repaired: Model, given: Options, target: Target, first: Trial | None = None) -> Remedy | None:
+    """A cut that leaves no blocker, if there is one that is worth having. `first` is a trial with the options."""
+    options = replace(given, keep_io=False, drop_output=(), keep_output=(), allow_partial=False, cut_blockers=False)
     try:
-        ends = ends_before_blockers(repaired, options, target)
-        if ends == options.cut_at:
+        found = cut_before_blockers(repaired, options, target, first if options == given else None)
+        if found.ends == options.cut_at or not found.cleared:
             return None
-        options = replace(options, cut_at=ends, cut_blockers=False)
-        original = Original(repaired, options)
-        if trial(original, target)[1]:
+        options = replace(options, cut_at=found.ends)
+        # The search leaves out the options that name outputs.
+        if (options.rename or options.expected is not None) and trial(Original(repaired, options), target)[1]:
             return None
     except OnnxFixError:
         return None
-    cut = original.cut
+    cut = found.cleared.cut
     assert cut
     kept, whole = cut.edited.model.graph, cut.before.graph
     if len(kept.nodes) < _SLIGHT_SHARE * len(whole.nodes) and kept.weight_bytes < _SLIGHT_SHARE * whole.weight_bytes:

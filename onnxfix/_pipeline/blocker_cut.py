@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
-from onnxfix._graph.ir import Graph, Model
-from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.min_cut import rest_of_min_cut
+from onnxfix._graph.op_classes import QUANTIZED_WEIGHTS, RECURRENT, SHAPE_READERS, SUMS_OF_PRODUCTS
 from onnxfix._pipeline.attempt import Attempt
-from onnxfix._pipeline.blockers import trial
+from onnxfix._pipeline.blockers import Trial, trial
 from onnxfix._pipeline.edit_contract import EditBlocked
 from onnxfix._pipeline.options import Options
 from onnxfix._pipeline.original import Original
@@ -20,33 +22,50 @@ from onnxfix._targets.target import Target
 
 # A new end can bring a new objection, such as to its type, and the cut then moves back.
 _ROUNDS = 12
+# A cut that hands over more moves back, past nodes that do little work.
+_FEW_TENSORS = 4
+_HEAVY = SUMS_OF_PRODUCTS | RECURRENT | {"Attention", "DeformConv", *QUANTIZED_WEIGHTS}
 
 
-def ends_before_blockers(repaired: Model, options: Options, target: Target) -> tuple[str, ...]:
-    """The tensors for --cut-at. They are the options' own if no cut is needed, or if none helps."""
+@dataclass(frozen=True)
+class BlockerCut:
+    """Where a model has to end."""
+
+    # The tensors for --cut-at. They are the options' own if no cut is needed, or if none helps.
+    ends: tuple[str, ...]
+    # The model with those ends, if a trial of it left no blocker.
+    cleared: Original | None = None
+
+
+def cut_before_blockers(repaired: Model, options: Options, target: Target, first: Trial | None = None) -> BlockerCut:
+    """`first` is a trial with these options, if one was made."""
     options = _for_trials(options)
     ends = options.cut_at
     whole = _with_own_batch(repaired, options)
     blocked: set[str] = set()
     for _ in range(_ROUNDS):
         try:
-            found = _blocked_tensors(*trial(Original(repaired, replace(options, cut_at=ends)), target))
+            original = Original(repaired, replace(options, cut_at=ends))
+            attempt, blockers = first or trial(original, target)
+            if not blockers:
+                return BlockerCut(ends, original)
+            found = _blocked_tensors(attempt, blockers)
         except EditBlocked as stuck:
             found = {stuck.problem.tensor}
         if found <= blocked:
-            return ends
+            return BlockerCut(ends)
+        first = None
         blocked |= found
         ends = _ends(whole, blocked, repaired)
         if not ends:
             break
-    return options.cut_at
+    return BlockerCut(options.cut_at)
 
 
 def _for_trials(options: Options) -> Options:
     """Without the options that name outputs, which a cut may remove."""
     return replace(
         options,
-        cut_blockers=True,
         allow_partial=False,
         rest=None,
         rename={},
@@ -96,12 +115,39 @@ def _ends(model: Model, blocked: Collection[str], repaired: Model) -> tuple[str,
     gone = graph.index.downstream(blocked)
     nameable = {name for node in repaired.graph.nodes for name in node.outputs}
     varying = {name for name in graph.index.downstream(graph.input_names) if not _is_known(facts[name])}
-    handed = (name for node in graph.nodes if node.result in gone for name in node.reads)
-    crossing = [name for name in handed if name in varying and name in nameable and name not in gone]
     staying = [name for name in graph.output_names if name not in gone]
-    sizes = _sizes_of(graph, {*graph.input_names, *staying, *crossing}, varying)
-    ends = tuple(dict.fromkeys([*staying, *(name for name in crossing if name not in sizes)]))
+
+    def ends_without(rest: Collection[Node]) -> tuple[str, ...]:
+        inner = {name for node in rest for name in node.outputs}
+        handed = (name for node in graph.nodes if node in rest for name in node.reads)
+        crossing = [name for name in handed if name in varying and name in nameable and name not in inner]
+        sizes = _sizes_of(graph, {*graph.input_names, *staying, *crossing}, varying)
+        return tuple(dict.fromkeys([*staying, *(name for name in crossing if name not in sizes)]))
+
+    rest = {node for node in graph.nodes if node.result in gone}
+    ends = ends_without(rest)
+    if len(ends) - len(staying) > _FEW_TENSORS:
+        prices = {name: 1 if name in nameable else math.inf for name in varying.difference(staying)}
+        needed = (node for node in _worth_keeping(graph, varying, staying) if node not in rest)
+        if earlier := rest_of_min_cut(graph.nodes, needed, rest, prices):
+            ends = min(ends, ends_without(earlier), key=len)
     return ends if any(name in varying and name in nameable for name in ends) else ()
+
+
+def _worth_keeping(graph: Graph, varying: Collection[str], staying: Sequence[str]) -> list[Node]:
+    """The nodes that a cut does not give up to hand over fewer tensors: the real work, or else the first nodes."""
+    computing = [node for node in graph.nodes if node.result in varying]
+    heavy = [node for node in computing if any(map(_is_heavy, (node, *_inner_nodes(node))))]
+    first = [node for node in computing if not set(graph.input_names).isdisjoint(node.reads)]
+    return [*(heavy or first), *filter(None, map(graph.index.producer, staying))]
+
+
+def _inner_nodes(node: Node) -> Iterator[Node]:
+    return (inner for body in node.bodies.values() for inner in body.all_nodes())
+
+
+def _is_heavy(node: Node) -> bool:
+    return node.op in _HEAVY or bool(node.domain)
 
 
 def _is_known(fact: Fact) -> bool:

@@ -24,14 +24,17 @@ from onnxfix._targets.target import Target
 
 _UNLISTED_DOMAIN = "unlisted"
 
+# What the passes did, and the blockers that they left.
+Trial = tuple[Attempt, list[Problem]]
 
-def dry_run(planned: Sequence[Planned], context: Context) -> tuple[Attempt, list[Problem]]:
+
+def dry_run(planned: Sequence[Planned], context: Context) -> Trial:
     """The passes without their checks, and the blockers that they leave."""
     attempt = run_passes(planned, context, None)
     return attempt, remaining_blockers(attempt, context)
 
 
-def trial(original: Original, target: Target) -> tuple[Attempt, list[Problem]]:
+def trial(original: Original, target: Target) -> Trial:
     """A dry run of the passes that the original's options select."""
     return dry_run(plan(built_in(), original.options), original.context(target))
 
