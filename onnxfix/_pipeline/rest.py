@@ -97,7 +97,8 @@ def _joined_to(attempt: Attempt, tail: Model) -> tuple[Model, dict[str, str]]:
         if source is None:
             constants[inner] = Tensor(samples.dropped[port.name])
             continue
-        inputs.append(Port(source.name, port.fact.with_dtype(source.fact.dtype)))
+        is_sharper = source.fact.static_shape is not None and not shapes_clash(source.fact.shape, port.fact.shape)
+        inputs.append(source if is_sharper else Port(source.name, port.fact.with_dtype(source.fact.dtype)))
         if source.fact.dtype != port.fact.dtype:
             nodes.append(Node("Cast", (source.name,), (inner,), {"to": port.fact.dtype}, tail.opset))
         elif source.name == port.name or port.name not in tail.graph.output_names:

@@ -14,6 +14,7 @@ from onnxfix._report.text import (
     by_cause,
     check_rows,
     condition_notes,
+    next_steps,
     port_type,
     printable,
     remedy_lines,
@@ -167,7 +168,7 @@ def _examples(report: Report) -> str:
 def page(report: Report) -> str:
     title = _text(f"{Path(report['source'] or 'model').name} for {report['target']['name']}")
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    usage = f"<h2>Next</h2><pre>{_text(report['usage'])}</pre>" if report["usage"] else ""
+    usage = "".join(f"<h2>{step}</h2><pre>{_text(code)}</pre>" for step, code in next_steps(report))
     return f"""<!DOCTYPE html>
 <html lang="en">
 <head>

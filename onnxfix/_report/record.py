@@ -21,6 +21,7 @@ from onnxfix._pipeline.original import AppliedEdit
 from onnxfix._pipeline.rest import Rest
 from onnxfix._report.confirmation import Confirmation, Unconfirmed
 from onnxfix._report.placement import describe_placement
+from onnxfix._report.usage import usage_of_rest
 from onnxfix._support.errors import OnnxFixError, UnsupportedError, brief
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
@@ -107,7 +108,12 @@ class Record:
     def _rest(self) -> dict[str, Any] | None:
         if self.rest is None:
             return None
-        return {"output": self.rest_path, **describe_model(self.rest.model), "check": _verdict(self.rest.verdict)}
+        return {
+            "output": self.rest_path,
+            **describe_model(self.rest.model),
+            "check": _verdict(self.rest.verdict),
+            "usage": usage_of_rest(self.rest.model, self.rest_path),
+        }
 
     def _warnings(self, attempt: Attempt) -> list[str]:
         found = [*self.target.notes, *self.notes]

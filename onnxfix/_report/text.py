@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 import shlex
 import shutil
@@ -23,6 +24,7 @@ _WIDEST_SUMMARY = 60
 _NARROWEST_SUMMARY = 20
 _LISTED_PORTS = 8
 _LISTED_PLACES = 12
+_BLOCKER_LINES = 30
 
 
 def _width() -> int:
@@ -184,6 +186,12 @@ def _fault_lines(report: Report) -> list[str]:
     return [wrapped(sentence, "Fault: ") for sentence in fault_sentences(report)]
 
 
+def next_steps(report: Report) -> list[tuple[str, str]]:
+    """A title and the lines to run, for the result and for the rest of a cut."""
+    steps = (("Next", report["usage"]), ("Then, for the rest", report["rest"] and report["rest"]["usage"]))
+    return [(title, code) for title, code in steps if code]
+
+
 def summary_text(report: Report, colour: bool = False) -> str:
     lines = [_painted(_heading(report), "strong", colour), ""]
     lines += [*_pass_lines(report, colour), ""]
@@ -196,8 +204,8 @@ def summary_text(report: Report, colour: bool = False) -> str:
     lines += _grouped(report["blockers"])
     lines.append(_painted(wrapped(verdict_text(report)), "strong", colour))
     lines += map(wrapped, confirmation_sentences(report))
-    if report["usage"]:
-        lines += ["Next:", textwrap.indent(printable(report["usage"], keep="\n"), "  ")]
+    for title, code in next_steps(report):
+        lines += [f"{title}:", textwrap.indent(printable(code, keep="\n"), "  ")]
     if line := confirming_line(report):
         lines.append(printable(line))
     return "\n".join(lines)
@@ -224,15 +232,32 @@ def _grouped(problems: Iterable[Report]) -> list[str]:
     return [line for cause, places in by_cause(problems).items() for line in cause_lines(*cause, places)]
 
 
+def _on_one_screen(causes: Mapping[tuple[str, str, str], list[str]]) -> list[str]:
+    """The first causes in full, and then only the operators of the others."""
+    lines: list[str] = []
+    others: collections.Counter[str] = collections.Counter()
+    for (operator, why, advice), places in causes.items():
+        entry = cause_lines(operator, why, advice, places)
+        if others or (lines and "\n".join([*lines, *entry]).count("\n") >= _BLOCKER_LINES):
+            others[operator or places[0]] += len(places)
+        else:
+            lines += entry
+    if others:
+        listed = first_few([f"{count} {operator}" for operator, count in others.items()], _LISTED_PLACES)
+        lines.append(wrapped(f"And {listed}. `onnxfix check` and --report give each its reason.", "  - ", "    "))
+    return lines
+
+
 def placement_lines(placement: Report | None) -> list[str]:
     return [wrapped(placement_sentence(placement), "Placement: "), *_grouped(placement["nodes"])] if placement else []
 
 
 def blockers_text(report: Report, notes: Iterable[str] = ()) -> str:
     count = len(report["blockers"])
+    causes = by_cause(report["blockers"])
     remain = "1 blocker remains" if count == 1 else f"{count} blockers remain"
     head = f"{remain} for {report['target']['name']}:"
-    lines = [printable(head), *_grouped(report["blockers"]), *_fault_lines(report)]
+    lines = [printable(head), *_on_one_screen(causes), *_fault_lines(report)]
     lines += [wrapped(note, "Note: ") for note in notes]
     ways = "export the model without these, choose a newer target, or pass --allow-partial for the best effort."
     if report["remedy"] is None:

@@ -30,6 +30,16 @@ def usage(target: Target, model: Model, path: str, use: Use) -> str | None:
     return _python(stated, use.templates(target, model), graph.inputs, {**paths, **names, "chip": target.chip})
 
 
+def usage_of_rest(rest: Model, path: str) -> str:
+    return "\n".join(
+        (
+            "# `values` has the first part's inputs and outputs, by name.",
+            f"rest = onnxruntime.InferenceSession({path!r})",
+            f"outputs = rest.run(None, {{name: values[name] for name in {rest.graph.input_names!r}}})",
+        )
+    )
+
+
 def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str]) -> str:
     varying = varying_inputs(target, model)
     shapes = {f"{end}_shapes": _profile(varying, use.ranges, end) for end in ("min", "opt", "max")}

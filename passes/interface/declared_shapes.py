@@ -24,12 +24,12 @@ def correct_output_sizes(model: Model, context: Context) -> Outcome | None:
 
 
 def declare_fixed_sizes(model: Model, context: Context) -> Outcome | None:
-    """Sizes that the user fixed reach the outputs behind a custom operator only once that is lowered."""
+    """Sizes may reach the ends of a cut only once all is folded, and pass a custom operator once that is lowered."""
     options = context.options
-    if not context.original.domains or not (options.fix_shape or options.fix_size):
-        return None
-    facts = facts_of(model)
-    known = [p.name for p in model.graph.outputs if p.fact.static_shape is None and facts[p.name].static_shape]
+    are_fixed = context.original.domains and (options.fix_shape or options.fix_size)
+    ends = set(map(context.samples.output_name, context.pinned))
+    vague = [p.name for p in model.graph.outputs if p.fact.static_shape is None and (are_fixed or p.name in ends)]
+    known = [name for name in vague if facts_of(model)[name].static_shape]
     if not known or not context.allows(Interface.RESIZE):
         return None
     return Outcome(_redeclared(model, known), f"declared the static shape of {first_few(known)}")

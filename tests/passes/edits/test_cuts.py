@@ -1,7 +1,10 @@
 """--cut-at, --start-at, --cut-blockers and --rest."""
 
+import textwrap
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from helpers import EXPORTS, assert_close, dims, entry, names, normal, ops, parse, run
 
@@ -134,6 +137,52 @@ def test_blockers_are_cut_off_and_the_rest_finishes_the_work(cli, tmp_path):
     assert "Sigmoid" not in ops(onnx.load(tmp_path / "rest.onnx"))
     arrays = normal(1, 6, 5, seed=3), np.float32([2])
     assert_close(in_a_row(first, tmp_path / "rest.onnx", *arrays), run(detector(), *arrays))
+
+
+def for_each_class(front):
+    steps = (
+        f"s{c} = Gather<axis = 1>(scores, c{c})  g{c} = Greater(s{c}, least)  n{c} = NonZero(g{c})" for c in range(6)
+    )
+    joined = ", ".join(f"n{c}" for c in range(6))
+    text = f"g (float[9,6] x) => (int64[1,?] y) {{ {front} {' '.join(steps)}  y = Concat<axis = 1>({joined}) }}"
+    return parse(text, 13, 7, least=0.1, w=normal(6, 6), **{f"c{c}": c for c in range(6)})
+
+
+@pytest.mark.parametrize("front", ["scores = Softmax(x)", "a = Relu(x)  b = MatMul(a, w)  scores = Softmax(b)"])
+def test_a_cut_moves_back_to_hand_over_few_tensors(front, tmp_path):
+    model = for_each_class(front)
+    result = apply_passes(model, "jetpack:4.6", cut_blockers=True, rest=tmp_path / "rest.onnx")
+    assert names(result.model.graph.output) == ["scores"]
+    assert_close(in_a_row(result.model, tmp_path / "rest.onnx", normal(9, 6)), run(model, normal(9, 6)))
+
+
+def test_the_summary_has_lines_that_run_the_rest(cli):
+    model = for_each_class("scores = Softmax(x)")
+    onnx.save(model, "in.onnx")
+    code, said = cli("in.onnx", "out.onnx", "--cut-at", "scores", "--rest", "it's.onnx")
+    scope = {"onnxruntime": onnxruntime, "values": {"scores": run("out.onnx", normal(9, 6))[0]}}
+    exec(textwrap.dedent(said.partition("Then, for the rest:\n")[2]), scope)
+    assert code == 0
+    assert_close(scope["outputs"], run(model, normal(9, 6)))
+
+
+def test_the_ends_get_the_sizes_that_only_folding_shows(tmp_path):
+    text = """g (float[3,4] x) => (float[?,?] y) {
+        halves = Floor(wanted)  grid = Reshape(halves, square)  turned = Transpose(grid)  flat = Reshape(turned, row)
+        bent = Erf(flat)  up = Ceil(bent)  pads = Cast<to = 7>(up)  padded = Pad(x, pads)  y = Neg(padded) }"""
+    model = parse(text, wanted=[0.0, 1.5, 0.0, 1.5], square=[2, 2], row=[4])
+    result = apply_passes(model, cut_at=["padded"], rest=tmp_path / "rest.onnx")
+    assert dims(result.model.graph.output[0]) == dims(onnx.load(tmp_path / "rest.onnx").graph.input[0]) == [4, 5]
+
+
+def test_a_refusal_with_many_causes_fits_one_screen(tmp_path):
+    operators = "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Floor Log Neg Relu Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+    steps = " ".join(f"t{index + 1} = {op}(t{index})" for index, op in enumerate(operators.split()))
+    (tmp_path / "t.toml").write_text(f'[[restrictions]]\nops = "{operators}"\nwhy = "no"\nrewrite = false')
+    with pytest.raises(UnsupportedError, match=r"And 1 Sin, .* 1 Tanh") as refusal:
+        apply_passes(parse(f"g (float[2] t0) => (float[2] t20) {{ {steps} }}"), tmp_path / "t.toml")
+    assert len(str(refusal.value).splitlines()) <= 35
+    assert len(refusal.value.report["blockers"]) == 20
 
 
 def test_the_rest_follows_new_names_and_types_and_recomputes_what_the_cut_left_out(tmp_path):
