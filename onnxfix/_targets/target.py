@@ -134,6 +134,7 @@ class Target:
     blocked_weights: bool = False
     folds_at_import: tuple[str, ...] = ()
     prefer: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)
     restrictions: tuple[Restriction, ...] = ()
     # (operator version, type parameter, element type) without a kernel.

@@ -26,7 +26,7 @@ _FIRST_SETTINGS = ("format", "title", "extends", "evidence")
 _EFFECTS = ("miscomputes", "falls_back", "rewrite")
 _ROW_ORDER = ("id", "ops", *CONDITION_KEYS, *_EFFECTS, "why", "advice", "evidence", "message", "example")
 # The settings that are sets of names, so that a second finding adds to the first.
-_NAME_SETS = re.compile(r"(add|remove)_operators|\w+_types|prefer")
+_NAME_SETS = re.compile(r"(add|remove)_operators|\w+_types|prefer|avoid")
 
 
 def write(path: Path, settings: Table, restrictions: Iterable[Table] = (), comment: str = "") -> None:
