@@ -159,6 +159,9 @@ class Diagnosis:
         if error.lacks_operator and origin and place.op:
             history, affected = _operator_history(origin, place.op, affected)
             cause = f"{cause} {history}".strip()
+        if "version" in stated and origin and (lacking := releases.without_kernel(origin, place.op, values["version"])):
+            affected = lacking
+            cause = f"{releases.titled(origin.family, lacking)} has no kernel for this {place.op}, whatever its type."
         target = self._target or (releases.target_for(origin, affected) if origin else None)
         command = error.call or None
         objections = (error.objection,) if error.objection else ()

@@ -15,7 +15,10 @@ _COLOURS = re.compile(r"(?:\x1b|\\x1b|\\033|\u241b)\[[0-9;?]*[A-Za-z]|\[[0-9;]+m
 _ESCAPED_QUOTE = re.compile(r"""\\+(?=['"])""")
 # Each of these is one character for one, so that a position in the text is a position in the line as shown.
 _TYPOGRAPHY = str.maketrans(
-    dict.fromkeys(f'"`\u2018\u2019\u201a\u2032\u201c\u201d\u201e{UNREADABLE}', "'") | dict.fromkeys("\u2013\u2212", "-")
+    dict.fromkeys(f'"`\u2018\u2019\u201a\u2032\u201c\u201d\u201e{UNREADABLE}', "'")
+    | dict.fromkeys("\u2013\u2212", "-")
+    # Chinese and Japanese keyboards type ASCII's characters in their full-width forms.
+    | {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}
 )
 _TROUBLE = re.compile(r"err|fail|assert|except|support|warn|invalid|\[[ew]\]|^e |version|running|\.onnx")
 _LINE_LIMIT = 4000

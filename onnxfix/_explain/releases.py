@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,6 +102,19 @@ def releases_with(family: Family, operator: str) -> list[str] | None:
         if is_listed:
             found.append(release)
     return found
+
+
+def without_kernel(origin: Origin, operator: str, version: str) -> list[str]:
+    """The releases that run an operator version in no float type. None of them, if the log names another release."""
+    family = origin.family
+    if not family.missing_kernels:
+        return []
+    table = json.loads((families.DATA / family.missing_kernels).read_text(encoding="utf-8"))
+    spans: dict[str, str] = next(iter(table["missing"].get(f"{operator}-{version}", {}).values()), {})
+    if "float" not in spans:
+        return []
+    lacking = [name for name in family.releases if all(name in family.within(each) for each in spans.values())]
+    return lacking if origin.known_release in ("", *lacking) else []
 
 
 def _is_listed(settings: Table, operator: str, before: bool | None) -> bool | None:

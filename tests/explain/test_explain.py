@@ -100,6 +100,21 @@ def test_a_missing_operator_is_looked_up_in_the_targets_data():
     assert diagnose(f"TensorRT version: 4.0.1\n{log}")[0].target == "tensorrt:5.1"
 
 
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ("INetworkDefinition::addGridsample: Error Code 3: ApI Usage Error", "only tensors of rank 4"),
+        ("Conv_90: two inputs (data and weights) are allowed only in explicit-quantization mode.", "8.0 to 8.4"),
+        ("The following operators are not supported for frontend ONNX\uff1aLSTM", "operator LSTM"),
+        ("Could not find an implementation for DeformConv(19) node", "to 1.24 has no kernel for this DeformConv"),
+        ("Could not find an implementation for Conv(11) node", "for its element type"),
+    ],
+)
+def test_the_cause_is_the_right_one(message, cause):
+    (finding,) = diagnose(message)
+    assert cause in finding.cause
+
+
 def test_each_error_of_a_log_gets_its_own_node():
     log = """[TRT] In node 3 with name: /a/Tile and operator: Tile (importTile): UNSUPPORTED_NODE: repeats.is_weights()
         [TRT] In node 9 with name: /b/Det and operator: Det (checkDet): UNSUPPORTED_NODE: false"""
