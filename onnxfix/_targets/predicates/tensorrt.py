@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxfix._graph import dtypes
 from onnxfix._graph.edits import read_names
 from onnxfix._graph.facts import shapes_clash
-from onnxfix._graph.op_classes import SHAPE_READERS
+from onnxfix._graph.op_classes import RESHAPES, SHAPE_READERS
 from onnxfix._graph.operands import Operands
 from onnxfix._graph.shape_tensors import deciding_shapes, size_operands
 from onnxfix._graph.symbolic import Dim
@@ -82,6 +82,15 @@ def window_starts_in_padding(node: Operands) -> bool:
         elif stride + after > taps:
             return True
     return False
+
+
+@predicate()
+def weights_not_dequantized(node: Subject) -> bool:
+    """The second input comes from no DequantizeLinear, either directly or through changes of its shape."""
+    source = node.index.producer(node.node.inputs[1])
+    while source and source.kind in RESHAPES | {"Transpose"}:
+        source = node.index.producer(source.inputs[0])
+    return source is None or source.op != "DequantizeLinear"
 
 
 def _may_differ(first: Dim, second: Dim) -> bool:

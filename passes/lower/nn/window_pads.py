@@ -12,7 +12,7 @@ from onnxfix._toolkit.rules import Builder, Outputs, Stage, Value, applies, lowe
 from ...idioms import take
 
 
-def _pads(g: Builder, x: Value, kernel: list[int]) -> list[int]:
+def stated_pads(g: Builder, x: Value, kernel: list[int]) -> list[int]:
     """The node's pads, also where auto_pad implies them."""
     node = g.operands
     count = len(kernel)
@@ -44,7 +44,7 @@ def explicit_pads(g: Builder, x: Value, auto_pad: str, kernel_shape: list[int] |
     """Write out the pads that auto_pad implies for static sizes."""
     applies(auto_pad.startswith("SAME") and not g.operands.get("ceil_mode"))
     kernel = kernel_shape or g.value(g.node.inputs[1]).sizes[2:]
-    return g.kept(auto_pad=None, pads=_pads(g, x, kernel), kernel_shape=kernel)
+    return g.kept(auto_pad=None, pads=stated_pads(g, x, kernel), kernel_shape=kernel)
 
 
 def _padded(g: Builder, x: Value, pads: list[int]) -> Value:
@@ -71,7 +71,7 @@ def pad_before_averaging(
 ) -> Value:
     """Pad with zeros first. Where the padding must not count, scale the averages at the border up."""
     applies(not g.operands.get("ceil_mode") and max(g.operands.get("dilations") or [1]) == 1)
-    pads = _pads(g, x, kernel_shape)
+    pads = stated_pads(g, x, kernel_shape)
     applies(any(pads))
     count = len(kernel_shape)
     before = pads[:count]
@@ -96,7 +96,7 @@ def pad_before_averaging(
 def pad_before_convolving(g: Builder, x: Value, w: Value) -> Outputs:
     """Pad with zeros first."""
     kernel = w.sizes[2:]
-    pads = _pads(g, x, kernel)
+    pads = stated_pads(g, x, kernel)
     applies(any(pads))
     return g.kept(x=_padded(g, x, pads), auto_pad=None, pads=None, kernel_shape=kernel)
 
@@ -112,7 +112,7 @@ def slice_before_convolving(g: Builder, x: Value, w: Value, strides: list[int] |
     """For a kernel of one pixel, take the strides as the steps of a Slice."""
     kernel = w.sizes[2:]
     applies(strides and max(strides) > 1 and max(kernel) == 1)
-    pads = _pads(g, x, kernel)
+    pads = stated_pads(g, x, kernel)
     if any(pads):
         x = _padded(g, x, pads)
     for axis, stride in enumerate(strides or (), 2):
