@@ -155,11 +155,20 @@ def _flatten(node: Operands) -> Shape | None:
     return (None, None) if old is None else (symbolic.product(old[:axis]), symbolic.product(old[axis:]))
 
 
+def _selection(node: Operands) -> Shape | None:
+    """Nothing is selected from nothing."""
+    if node.node.op == "NonZero":
+        return (None, 0) if 0 in (node.input(0).shape or ()) else None
+    return (0, 3) if 0 in (node.input(1).shape or ()) else None
+
+
 _RULES: dict[str, Callable[[Operands], Shape | None]] = {
     "Concat": _concat,
     "ConstantOfShape": _as_listed("input"),
     "Expand": _expand,
     "Flatten": _flatten,
+    "NonMaxSuppression": _selection,
+    "NonZero": _selection,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
