@@ -8,11 +8,26 @@ from onnxfix._toolkit.cases import F32, I32, I64, Case
 from onnxfix._toolkit.graph import INT64, dtypes
 from onnxfix._toolkit.rules import Builder, Condition, Outputs, Value, applies, lower, require
 
-from ...idioms import along, arange, clamp, dim, dims, extreme, product, reshape, reshape_like, widened
+from ...idioms import (
+    along,
+    arange,
+    as_result,
+    clamp,
+    dim,
+    dims,
+    extreme,
+    product,
+    reshape,
+    reshape_like,
+    static_shape,
+    widened,
+)
 from .indexing import flat_positions, flat_rows
 
 # A scatter without the operator compares every update with every row.
 _MASK_ELEMENTS = 1 << 24
+# A list of this many rows may be stored, however few of them are written.
+_LISTED_ROWS = 1 << 16
 _REDUCERS = {
     "add": ("ReduceSum", "Add"),
     "mul": ("ReduceProd", "Mul"),
@@ -43,6 +58,24 @@ def _as_rows(g: Builder, x: Value, indices: Value, updates: Value, axis: int | N
         rows = flat_positions(g, x, indices, axis)
         width = g.const([1])
     return reshape(g, table, -1, width), reshape(g, rows, -1), reshape(g, updates, -1, width)
+
+
+@lower(
+    "ScatterND ScatterElements",
+    Case(F32(2, 4, 3), [[[0, 0], [0, 2]], [[1, 0], [1, -2]]], F32(2, 2, 3), static=True),
+    Case(F32(2, 4), [[3, 0], [1, 2]], F32(2, 2), axis=1, op="ScatterElements", static=True),
+    priority=25,
+)
+def scatter_at_constants(
+    g: Builder, x: Value, indices: Value, updates: Value, reduction: str, axis: int | None
+) -> Value:
+    """For constant positions: join the data and the updates, and Gather each row."""
+    applies(reduction == "none" and indices.known is not None and static_shape(x) and static_shape(updates))
+    table, rows, written = _as_rows(g, x, indices, updates, axis)
+    applies(rows.known is not None and table.size(0) <= max(_LISTED_ROWS, 4 * np.size(indices.known)))
+    sources = np.arange(table.size(0), dtype=np.int32)
+    sources[rows.known] = table.size(0) + np.arange(written.size(0))
+    return as_result(g, g.Gather(g.Concat(table, written, axis=0), g.const(sources), axis=0))
 
 
 @lower(
