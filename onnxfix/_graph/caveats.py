@@ -19,6 +19,7 @@ class Condition(enum.Enum):
     NOT_TINY = "inputs that are not tiny"
     NOT_EMPTY = "inputs that are not empty"
     WITHIN_RANGE = "sizes within --shape-range"
+    WITHIN_VALUES = "positions and lengths within --value-range"
     INTEGERS_BELOW_2_24 = "integers below 2^24"
     INTEGERS_BELOW_2_31 = "integers below 2^31"
     INTEGERS_BELOW_2_53 = "integers below 2^53"

@@ -88,6 +88,8 @@ class Probe:
             return all(-bound < int(array.min()) and int(array.max()) < bound for array in integers)
         if condition is Condition.NOT_EMPTY:
             return self.kind is not ProbeKind.EMPTY
+        if condition is Condition.WITHIN_VALUES:  # The other probes keep the samples' positions, which are in range.
+            return self.kind is not ProbeKind.SETTINGS
         if condition is Condition.NOT_TINY:
             return self.kind is not ProbeKind.TINY
         if condition is Condition.NO_NAN:

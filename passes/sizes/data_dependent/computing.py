@@ -5,19 +5,33 @@ from __future__ import annotations
 import math
 
 from onnxfix._toolkit.graph import BROADCASTING, UNARY, Size, dtypes
-from onnxfix._toolkit.rules import Burden, Condition, Value, require
+from onnxfix._toolkit.rules import Builder, Burden, Condition, Value, require
 
-from ...idioms import extreme, scalar
+from ...idioms import arange, extreme, scalar
 from .flow import Flow, Results, handles
-from .padded import Padded, counted, first_rows, in_common_rows, kept_so_far, masked, require_whole
+from .padded import Padded, counted, first_rows, in_common_rows, kept_so_far, leading, masked, places, require_whole
 
 _ALL_ROWS = "{} now runs on every row that could be selected, and not only on those that are."
+
+
+def _broadcast(g: Builder, x: Padded, operands: list[Padded | Value | None]) -> Padded | Value:
+    """Beside an operand of fixed length, a model that runs has selected that many rows, or one."""
+    from_end = x.axis - x.value.rank
+    lengths = (each.shape[from_end] for each in operands if isinstance(each, Value) and each.rank >= -from_end)
+    length = next((size for size in lengths if isinstance(size, int) and size > 1), None)
+    if length is None:
+        return x
+    numbers = arange(g, length).cast(dtypes.INT32) * (counted(g, x.rows) > 1).cast(dtypes.INT32)
+    return g.Gather(x.value, places(g, x.rows, numbers), axis=x.axis)
 
 
 @handles(UNARY | BROADCASTING | {"Identity"})
 def element_wise(flow: Flow) -> Results:
     g = flow.g
     operands = [flow.operand(index) for index in range(len(g.node.inputs))]
+    operands = [_broadcast(g, x, operands) if isinstance(x, Padded) else x for x in operands]
+    if not any(isinstance(x, Padded) for x in operands):
+        return g.again(g.node, [x if isinstance(x, Value) else None for x in operands])
     padded = [x for x in operands if isinstance(x, Padded)]
     # One of them could have a single row, and be broadcast.
     require(len({x.rows.count for x in padded}) == 1, "it joins two selections that need not be equally long")
@@ -53,6 +67,12 @@ def by_sample(flow: Flow) -> Results:
 @handles("Gemm MatMul")
 def matrix_product(flow: Flow) -> Results:
     g = flow.g
+    right = flow.operand(1)
+    left = flow.operand(0)
+    if g.node.op == "MatMul" and isinstance(left, Value) and isinstance(right, Padded):
+        require(right.axis == max(right.value.rank - 2, 0), "the columns of its second operand are a selection")
+        require_whole(right.rows)
+        return [left @ leading(g, right, left.size(-1))]  # A model that runs has selected just that many.
     x = flow.only_padded()
     right = g.value(g.node.inputs[1])
     bias = flow.operand(2)

@@ -68,6 +68,11 @@ def split(flow: Flow) -> Results:
     return [replace(x, value=parts[0])] if len(parts) == 1 else [x.holding(part) for part in parts]
 
 
+def _exactly(flow: Flow, x: Padded, count: int) -> Value:
+    require(0 < count <= x.rows.right, "it reads more of a selection than another node does")
+    return leading(flow.g, x, count)
+
+
 @handles("Concat")
 def concatenate(flow: Flow) -> Results:
     g = flow.g
@@ -77,7 +82,11 @@ def concatenate(flow: Flow) -> Results:
     require(all(x.axis == first.axis for x in padded), "it joins selections along different axes")
     if first.value.axis(g.operands.get("axis")) == first.axis:
         return [joined(g, [x if isinstance(x, Padded) else all_kept(g, x, first.axis) for x in operands])]
-    require(len(padded) == len(operands), "it joins a selection to a tensor of fixed length")
+    if fixed := next((x for x in operands if isinstance(x, Value)), None):
+        # A model that runs has selected just that many.
+        return flow.again(
+            *(_exactly(flow, x, fixed.size(first.axis)) if isinstance(x, Padded) else x for x in operands)
+        )
     padded = in_common_rows(g, padded)
     return [padded[0].holding(flow.again(*(x.value for x in padded))[0])]
 
@@ -160,6 +169,12 @@ def reshaped(flow: Flow) -> Results:
         sizes = [own[axis] if size.is_number(0) and axis < len(own) else size for axis, size in enumerate(sizes)]
     varying = [axis for axis, size in enumerate(sizes) if size.depends_on_data]
     varying = varying or [axis for axis, size in enumerate(sizes) if size.is_number(-1)]
+    if not varying and all(size.count and size.count.offset > 0 for size in sizes):
+        # A model that runs has selected just as many rows as fill this shape.
+        row = math.prod(x.value.size(axis) for axis in range(x.value.rank) if axis != x.axis)
+        total = math.prod(size.count.offset for size in sizes if size.count)
+        require(row and total % row == 0, "no number of selected rows fills its shape")
+        return [reshape(g, _exactly(flow, x, total // row), *(size.value for size in sizes))]
     require(len(varying) == 1, "its shape does not have exactly one size that follows the selection")
     return [_reshaped(flow, x, sizes, varying[0])]
 

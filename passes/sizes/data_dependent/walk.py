@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxfix._toolkit.graph import SHAPE_READERS, Model, Node, Operands, Size, facts_of, size_operands
-from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, richer_opsets, tally
+from onnxfix._toolkit.graph import SHAPE_READERS, Model, Node, Operands, Port, Size, between, facts_of, size_operands
+from onnxfix._toolkit.passes import Context, Editor, Goal, Outcome, Rewriter, legalize, richer_opsets, tally
 from onnxfix._toolkit.rules import Declined, Outputs, Value, require
+from onnxfix._toolkit.targets import import_faults
 
 from ...idioms import dims, product, scalar, vector
 from . import computing, indexing, shaping
+from .bounds import BY_BOUNDS, Bounds
 from .flow import HANDLERS, Flow
 from .padded import Padded, counted, leading
 from .selections import rows_counted
@@ -35,8 +37,7 @@ class _Plan:
 
 
 def without_selections(model: Model, context: Context, selections: list[Node]) -> Outcome | None:
-    objects = context.objector(model)
-    chosen = {node.result: node for node in selections if objects(node) and not context.is_undone(NAME, node.result)}
+    chosen = {node.result: node for node in _refused(model, context, selections)}
     if context.options.cut_blockers:  # That asks for the suppression to be done outside the model.
         chosen = {name: node for name, node in chosen.items() if node.op != "NonMaxSuppression"}
     plan = _Plan(chosen, _rows_read(model, chosen))
@@ -44,25 +45,48 @@ def without_selections(model: Model, context: Context, selections: list[Node]) -
     while plan.chosen:
         rewriter = Rewriter(model, context.bounds(model))
         for g in rewriter.editors():
-            _SelectionWalk(g, plan).run()
+            _SelectionWalk(g, plan, Bounds(g, plan.chosen.values(), context.value_ranges)).run()
         if not plan.reasons:
             if not (rewritten := rewriter.finish(richer_opsets(model, context.target))):
                 break
             summary = f"{tally(node.op for node in plan.chosen.values())} -> tensors of fixed sizes"
             return Outcome(rewritten.model, summary, tuple(warnings), caveats=rewritten.caveats)
-        warnings += _give_up(plan)
+        warnings += _give_up(plan, context.target.static_sizes)
     return Outcome(model, warnings=tuple(warnings)) if warnings else None
 
 
-def _give_up(plan: _Plan) -> list[str]:
+def _refused(model: Model, context: Context, selections: list[Node]) -> list[Node]:
+    objects = context.objector(model)
+    unknown_at_import = set(import_faults(context.target, model)) if context.target.folds_at_import else set()
+    return [
+        node
+        for node in selections
+        if not context.is_undone(NAME, node.result)
+        and (node in unknown_at_import or (objects(node) and not _has_another_spelling(model, context, node)))
+    ]
+
+
+def _has_another_spelling(model: Model, context: Context, node: Node) -> bool:
+    """A NonMaxSuppression that only needs another threshold is far cheaper than its steps."""
+    if node.kind != "NonMaxSuppression" or node not in model.graph.nodes:
+        return False
+    facts = facts_of(model)
+    starts = [Port(name, facts[name]) for name in dict.fromkeys(node.reads) if not facts[name].stored]
+    alone = between(model, starts, [Port(node.result, facts[node.result])])
+    opset = min(model.opset, context.target.max_opset)
+    return not legalize(alone, Goal(opset, context.target, skipped=context.skipped)).blockers
+
+
+def _give_up(plan: _Plan, needs_static_sizes: bool) -> list[str]:
     """Take the selections that failed out of the plan, and say why. One that was cut short is first tried whole."""
     reasons, plan.reasons = plan.reasons, {}
     if cut_short := reasons.keys() & plan.rows_read.keys():
         plan.rows_read = {name: count for name, count in plan.rows_read.items() if name not in cut_short}
         return []
     failed = {plan.chosen.pop(name): reason for name, reason in reasons.items()}
-    # The lowering may yet spell a Compress with NonZero.
-    return [f"{node.op} {node.label!r} stays, as {why}." for node, why in failed.items() if node.op != "Compress"]
+    # The lowering may yet spell these in another way that has a dynamic size.
+    quiet = {"Compress", *(() if needs_static_sizes else BY_BOUNDS)}
+    return [f"{node.op} {node.label!r} stays, as {why}." for node, why in failed.items() if node.op not in quiet]
 
 
 def _rows_read(model: Model, chosen: Mapping[str, Node]) -> dict[str, int]:
@@ -86,8 +110,9 @@ def _rows_read(model: Model, chosen: Mapping[str, Node]) -> dict[str, int]:
 class _SelectionWalk:
     """The old nodes all stay. Those that nothing reads in the end are removed with the selection."""
 
-    def __init__(self, g: Editor, plan: _Plan) -> None:
+    def __init__(self, g: Editor, plan: _Plan, bounds: Bounds) -> None:
         self._g = g
+        self._bounds = bounds
         self._plan = plan
         self._flow = Flow(g, plan.rows_read)
         # For each tensor that is padded or follows from a count, the selections that it comes from.
@@ -104,6 +129,7 @@ class _SelectionWalk:
 
     def _rewrite(self) -> Outputs | None:
         node = self._g.node
+        self._bounds.follow()
         origins = frozenset(origin for name in node.reads for origin in self._origins.get(name, ()))
         if node.result in self._plan.chosen:
             origins |= {node.result}
@@ -134,7 +160,9 @@ class _SelectionWalk:
         if not (reads_padded or node.result in self._plan.chosen or any(map(flow.is_followed, sizes))):
             return self._on_counts(node)
         require(node.kind in HANDLERS, "the rewrite does not handle that operator")
-        results = [self._settled(result) for result in HANDLERS[node.kind](flow)]
+        is_source = node.kind in BY_BOUNDS and node.result in self._plan.chosen and not reads_padded
+        made = [BY_BOUNDS[node.kind](flow, self._bounds)] if is_source else HANDLERS[node.kind](flow)
+        results = [self._settled(result) for result in made]
         if all(isinstance(result, Value) for result in results):
             return [result for result in results if isinstance(result, Value)]
         flow.padded.update(
