@@ -8,17 +8,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxfix._toolkit.cases import F32, Case, GraphCase
-from onnxfix._toolkit.graph import Graph, Operands, dtypes, rename
+from onnxfix._toolkit.graph import Graph, Node, Operands, dtypes, rename
 from onnxfix._toolkit.passes import UNROLLED_NODES, UNROLLED_STEPS
 from onnxfix._toolkit.rules import Builder, Declined, Outputs, Value, applies, lower, require
 
-from ...idioms import concat, take
+from ...idioms import concat, dim, scalar, take
 
 
 def _require_small(steps: int, body: Graph) -> None:
     require(steps <= UNROLLED_STEPS, f"its {steps:,} steps are over the limit of {UNROLLED_STEPS}")
     size = steps * sum(1 for _ in body.all_nodes())
     require(size <= UNROLLED_NODES, f"written out, it would have {size:,} nodes, over the limit of {UNROLLED_NODES:,}")
+
+
+def _with_scalar_ranges(g: Builder, body: Graph) -> Graph:
+    """PyTorch gives Range vectors of one element inside a Loop. Runtimes take those there, and ONNX nowhere."""
+    nodes = []
+    for node in body.nodes:
+        for index, name in enumerate(node.inputs if node.kind == "Range" else ()):
+            if g.facts[name].rank != 0:
+                nodes.append(Node("Squeeze", (name,), (f"{node.result}/~scalar{index}",), {}, node.opset))
+                node = node.with_input(index, nodes[-1].result)
+        nodes.append(node)
+    return body.with_nodes(nodes)
 
 
 def _stacked(g: Builder, rows: list[Value], axis: int) -> Value:
@@ -79,6 +91,7 @@ def unroll_loop(g: Builder, inputs: list[Value | None], body: Graph) -> Outputs:
     require(limit is None or limit.known is not None, "its trip count is computed when the model runs")
     steps = int(limit.known.item()) if limit and limit.known is not None else UNROLLED_STEPS + 1
     rows: list[list[Value]] = []
+    body = _with_scalar_ranges(g, body)
     counter_shape, flag_shape = (g.facts[name].static_shape or () for name in body.input_names[:2])
     while len(rows) < steps:
         if heeds_condition and running:
@@ -203,6 +216,32 @@ def _tensor(g: Builder, sequence: _Sequence, position: int) -> Value:
     return take(g, x, axis, item * (split or 1), (item + 1) * (split or 1))
 
 
+def tensors_of(g: Builder, value: Value) -> list[Value]:
+    """Declines unless the length of the sequence and the positions of its edits are fixed."""
+    sequence = _sequence(g, value)
+    return [_tensor(g, sequence, index) for index in range(len(sequence.items))]
+
+
+@lower(
+    "SequenceAt SequenceLength",
+    GraphCase("""opset 13 (float[n,2] x, int64 i = {-2}) => (y) {
+        rows = SplitToSequence<keepdims = 0>(x)  y = SequenceAt(rows, i) }"""),
+    priority=-10,
+)
+def sequence_of_rows(g: Builder, x: Value, position: Value | None) -> Value:
+    """Gather from the tensor that was split into single rows, whatever their number."""
+    split = g.producer(x)
+    applies(split and split.node.kind == "SplitToSequence" and not split.is_unknown("split"))
+    assert split
+    applies(split.get("split") in (None, 1))
+    whole = g.value(split.node.inputs[0])
+    axis = whole.axis(split.get("axis"))
+    if position is None:
+        return scalar(g, dim(g, whole, axis))
+    keeps_axis = split.given("split") or split.get("keepdims")
+    return g.Gather(whole, g.Reshape(position, [1]) if keeps_axis else scalar(g, position), axis=axis)
+
+
 @lower(
     "SequenceAt SequenceLength ConcatFromSequence",
     GraphCase("""opset 13 (float[n,2] x) => (float[n,2] y) <int64 last = {-1}> {
@@ -218,7 +257,7 @@ def sequence_to_tensors(g: Builder, x: Value, position: Value | None, axis: int 
     if position and position.known is not None:
         require(-length <= position.known.item() < length, "the position is outside the sequence")
         return _tensor(g, sequence, int(position.known.item()))
-    items = [_tensor(g, sequence, index) for index in range(length)]
+    items = tensors_of(g, x)
     if position is None:
         return _stacked(g, items, axis or 0) if new_axis else concat(g, items, axis or 0)
     require(len({item.shape for item in items}) == 1, "its position is computed, and the tensors differ in shape")
