@@ -14,11 +14,13 @@ from .interface.class_scores import unzip_class_scores
 from .interface.finishing import finish
 from .interface.names import stabilize_names
 from .interface.outputs import remove_outputs
+from .lower.control.sequence_loops import remove_sequence_loops
 from .placement.lowering import keep_on_accelerator
 from .quantized import change_signedness, compute_in_floats, compute_lstm_in_floats, restate_as_blocked, restate_as_qdq
 from .repair import repair
 from .sizes.data_dependent import fix_selected_sizes
 from .sizes.importers import restate_sizes
+from .sizes.ranks import fix_ranks
 from .sizes.shape_tensors import restate_size_arithmetic
 
 __all__ = ["LIBRARY"]
@@ -48,6 +50,8 @@ _PIPELINE = (
         asked_by=lambda options: bool(options.drop_output or options.drop_int_outputs),
     ),
     Pass("class-scores", unzip_class_scores, Interface.RETYPE | Interface.RESIZE),
+    Pass("sequence-loops", remove_sequence_loops, avoids_failures=True),
+    Pass("fixed-ranks", fix_ranks, avoids_failures=True),
     Pass("fixed-sizes", fix_selected_sizes, avoids_failures=True),
     Pass("qdq", restate_as_qdq, avoids_failures=True),
     Pass("signedness", change_signedness, avoids_failures=True),
