@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnxfix._toolkit.cases import F32, I32, I64, Case
@@ -72,7 +74,7 @@ def scatter_at_constants(
     """For constant positions: join the data and the updates, and Gather each row."""
     applies(reduction == "none" and indices.known is not None and static_shape(x) and static_shape(updates))
     table, rows, written = _as_rows(g, x, indices, updates, axis)
-    applies(rows.known is not None and table.size(0) <= max(_LISTED_ROWS, 4 * np.size(indices.known)))
+    applies(rows.known is not None and table.size(0) <= max(_LISTED_ROWS, 4 * math.prod(indices.sizes)))
     sources = np.arange(table.size(0), dtype=np.int32)
     sources[rows.known] = table.size(0) + np.arange(written.size(0))
     return as_result(g, g.Gather(g.Concat(table, written, axis=0), g.const(sources), axis=0))

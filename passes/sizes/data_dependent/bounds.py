@@ -17,7 +17,7 @@ from .padded import Padded, first_rows
 from .sizes import described, followed
 
 
-class Bounds:
+class BoundFormulas:
     """The bounds as formulas, in which each number that only the run gives is an unknown."""
 
     def __init__(self, g: Editor, nodes: Iterable[Node], ranges: Mapping[str, tuple[float, float]]) -> None:
@@ -97,7 +97,7 @@ def _first(flow: Flow, x: Value, axis: int, count: Size, value: Value) -> Padded
     return Padded(x, axis, flow.rows[key])
 
 
-def _slice(flow: Flow, bounds: Bounds) -> Padded | Value:
+def _slice(flow: Flow, bounds: BoundFormulas) -> Padded | Value:
     g = flow.g
     x = g.value(g.node.inputs[0])
     require(not any(map(g.operands.is_unknown, ("axes", "steps"))), "its axes or steps are computed")
@@ -129,7 +129,7 @@ def _slice(flow: Flow, bounds: Bounds) -> Padded | Value:
     return _first(flow, x, *varying[0]) if varying else x
 
 
-def _range(flow: Flow, bounds: Bounds) -> Padded | Value:
+def _range(flow: Flow, bounds: BoundFormulas) -> Padded | Value:
     g = flow.g
     require(not g.operands.is_unknown("delta"), "its step is computed")
     ((start, first),), ((limit, last),) = bounds.operand("start"), bounds.operand("limit")

@@ -14,7 +14,7 @@ from onnxfix._toolkit.targets import import_faults
 
 from ...idioms import dims, product, scalar, vector
 from . import computing, indexing, shaping
-from .bounds import BY_BOUNDS, Bounds
+from .bounds import BY_BOUNDS, BoundFormulas
 from .flow import HANDLERS, Flow
 from .padded import Padded, counted, leading
 from .selections import rows_counted
@@ -45,7 +45,7 @@ def without_selections(model: Model, context: Context, selections: list[Node]) -
     while plan.chosen:
         rewriter = Rewriter(model, context.bounds(model))
         for g in rewriter.editors():
-            _SelectionWalk(g, plan, Bounds(g, plan.chosen.values(), context.value_ranges)).run()
+            _SelectionWalk(g, plan, BoundFormulas(g, plan.chosen.values(), context.value_ranges)).run()
         if not plan.reasons:
             if not (rewritten := rewriter.finish(richer_opsets(model, context.target))):
                 break
@@ -110,7 +110,7 @@ def _rows_read(model: Model, chosen: Mapping[str, Node]) -> dict[str, int]:
 class _SelectionWalk:
     """The old nodes all stay. Those that nothing reads in the end are removed with the selection."""
 
-    def __init__(self, g: Editor, plan: _Plan, bounds: Bounds) -> None:
+    def __init__(self, g: Editor, plan: _Plan, bounds: BoundFormulas) -> None:
         self._g = g
         self._bounds = bounds
         self._plan = plan
