@@ -38,7 +38,7 @@ from onnxfix._pipeline.selection import plan
 from onnxfix._report import outputs as report_outputs
 from onnxfix._report.record import Record, describe_remedy
 from onnxfix._report.text import blockers_text
-from onnxfix._report.usage import usage
+from onnxfix._report.usage import short_usage, usage
 from onnxfix._rewrite.registry import rules
 from onnxfix._runtimes.candidate import Candidate, Expectation
 from onnxfix._support import progress
@@ -353,7 +353,9 @@ class Job:
     def _describe_use(self, model: Model) -> None:
         """Which releases take the result, and the command that loads it."""
         record = self.record
-        record.usage = usage(self.target, model, record.output or "model.onnx", self._use())
+        path = record.output or "model.onnx"
+        record.usage = usage(self.target, model, path, self._use())
+        record.short_usage = short_usage(self.target, model, path, self._use())
         if not record.blockers:
             record.oldest_release = catalogue.oldest_release(
                 self.target, lambda release: not any(problems(release, model, self.options.allow_op))

@@ -56,6 +56,7 @@ class Record:
     rest_path: str = ""
     oldest_release: str | None = None
     usage: str | None = None
+    short_usage: str | None = None
     # What a PyTorch module returned besides tensors.
     left_out: dict[str, Any] = field(default_factory=dict)
     # Warnings that come from no pass.
@@ -102,6 +103,7 @@ class Record:
             "remedy": self.remedy,
             "rest": result and self._rest(),
             "usage": result and self.usage,
+            "short_usage": result and self.short_usage,
             **{key: value for each in attempt.applied for key, value in each.outcome.evidence.findings.items()},
         }
 

@@ -188,7 +188,8 @@ def _fault_lines(report: Report) -> list[str]:
 
 def next_steps(report: Report) -> list[tuple[str, str]]:
     """A title and the lines to run, for the result and for the rest of a cut."""
-    steps = (("Next", report["usage"]), ("Then, for the rest", report["rest"] and report["rest"]["usage"]))
+    first = report["short_usage"] or report["usage"]
+    steps = (("Next", first), ("Then, for the rest", report["rest"] and report["rest"]["usage"]))
     return [(title, code) for title, code in steps if code]
 
 

@@ -6,28 +6,38 @@ import keyword
 import os
 import re
 import shlex
+import uuid
 from collections.abc import Mapping, Sequence
 from string import Template
 
 from onnxfix._graph.ir import Model, Port
-from onnxfix._graph.symbolic import declared_size
+from onnxfix._report.profiles import profile, profile_for_bash
 from onnxfix._support.wording import first_few
 from onnxfix._targets.target import Language, Target, Usage
 from onnxfix._targets.use import Ranges, Use, is_comment, varying_inputs
 
 _NAMED_INPUTS = 8
+_MANY_INPUTS = 12
 
 
-def usage(target: Target, model: Model, path: str, use: Use) -> str | None:
+def usage(target: Target, model: Model, path: str, use: Use, is_short: bool = False) -> str | None:
     stated = target.usage
     if not stated.text:
         return None
     paths = {"model": path, "stem": os.path.splitext(path)[0]}
     if stated.language is Language.SHELL:
-        return _shell(target, model, use, paths)
+        return _shell(target, model, use, paths, is_short and os.name == "posix")
     graph = model.graph
     names = {"input_names": graph.input_names, "output_names": graph.output_names, "layers": list(use.kept)}
-    return _python(stated, use.templates(target, model), graph.inputs, {**paths, **names, "chip": target.chip})
+    values = {key: repr(value) for key, value in {**paths, **names, "chip": target.chip}.items()}
+    values |= _from_a_dict(stated) if is_short else _from_variables(stated, graph.inputs)
+    lines = [Template(template).safe_substitute(values).strip() for template in use.templates(target, model)]
+    return "\n".join(["# `inputs` has the arrays by name, in the model's order."] * is_short + lines)
+
+
+def short_usage(target: Target, model: Model, path: str, use: Use) -> str | None:
+    """For a model with many inputs, a form that does not write each of them out."""
+    return usage(target, model, path, use, is_short=True) if len(model.graph.inputs) > _MANY_INPUTS else None
 
 
 def usage_of_rest(rest: Model, path: str) -> str:
@@ -40,10 +50,18 @@ def usage_of_rest(rest: Model, path: str) -> str:
     )
 
 
-def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str]) -> str:
+def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str], for_bash: bool) -> str:
     varying = varying_inputs(target, model)
-    shapes = {f"{end}_shapes": _profile(varying, use.ranges, end) for end in ("min", "opt", "max")}
-    words = use.words(target, model, {**paths, **shapes, "shapes": shapes["max_shapes"]})
+    ends = {"min_shapes": "min", "opt_shapes": "opt", "max_shapes": "max", "shapes": "max"}
+    if for_bash:
+        # A profile is quoted already, so a mark that no name can hold keeps its place while the words are.
+        marks = {key: uuid.uuid4().hex for key in ends}
+        quoted = {marks[key]: profile_for_bash(varying, use.ranges, end) for key, end in ends.items()}
+        words = (re.split(f"({'|'.join(quoted)})", word) for word in use.words(target, model, {**paths, **marks}))
+        line = " ".join("".join(quoted.get(part) or shlex.quote(part) for part in word if part) for word in words)
+    else:
+        profiles = {key: profile(varying, use.ranges, end) for key, end in ends.items()}
+        line = shlex.join(use.words(target, model, {**paths, **profiles}))
     templates = use.templates(target, model)
     comments = [line for template in templates for line in template.splitlines() if is_comment(line)]
     if any("shapes" in name for template in templates for name in Template(template).get_identifiers()):
@@ -52,7 +70,7 @@ def _shell(target: Target, model: Model, use: Use, paths: Mapping[str, str]) -> 
     bound = first_few(
         [f"{_escaped(port.name)} {_escaped(str(port.fact))}" for port in model.graph.inputs], _NAMED_INPUTS
     )
-    return "\n".join([*dict.fromkeys(comments), f"{shlex.join(words)}  # inputs: {bound}"])
+    return "\n".join([*dict.fromkeys(comments), f"{line}  # inputs: {bound}"])
 
 
 def _escaped(text: str) -> str:
@@ -71,41 +89,25 @@ def _remarks_on_profile(varying: list[Port], ranges: Ranges) -> list[str]:
     return remarks
 
 
-def _profile(varying: list[Port], ranges: Ranges, end: str) -> str:
-    """Such as "x:1x3x<min height>x<min width>", for the "min", "opt" or "max" end."""
-    specs = []
-    for port in varying:
-        # A name with a colon is read whole only in single quotes.
-        name = f"'{port.name}'" if ":" in port.name else port.name
-        if port.fact.static_shape is not None:
-            count = port.fact.static_shape[0] if port.fact.rank else 1
-            sizes = [f"<{end}_value_{index}>" for index in range(count)]
-        elif port.name in ranges:
-            sizes = [str(size) for size in ranges[port.name][0 if end == "min" else 1]]
-        else:
-            sizes = [_size_to_choose(declared_size(size), axis, end) for axis, size in enumerate(port.fact.shape or ())]
-        specs.append(f"{name}:{'x'.join(sizes)}")
-    return ",".join(specs)
-
-
-def _size_to_choose(size: int | str | None, axis: int, end: str) -> str:
-    if isinstance(size, int):
-        return str(size)
-    return f"<{end}_{size}>" if size and re.fullmatch(r"\w+", size, re.ASCII) else f"<{end}_axis_{axis}>"
-
-
-def _python(stated: Usage, templates: list[str], inputs: Sequence[Port], known: Mapping[str, object]) -> str:
+def _from_variables(stated: Usage, inputs: Sequence[Port]) -> dict[str, str]:
+    """Python for the inputs, where each is a variable of its name."""
     variables = [_variable(port.name, index) for index, port in enumerate(inputs)]
     shapes = []
     for port, variable in zip(inputs, variables, strict=True):
         static = port.fact.static_shape
         shapes.append(f"{port.name!r}: {f'list({variable}.shape)' if static is None else list(static)}")
-    values = {
-        **{key: repr(value) for key, value in known.items()},
+    return {
         "shapes": "{" + ", ".join(shapes) + "}",
         "arguments": ", ".join(Template(stated.argument).safe_substitute(name=name) for name in variables),
     }
-    return "\n".join(Template(template).safe_substitute(values).strip() for template in templates if template)
+
+
+def _from_a_dict(stated: Usage) -> dict[str, str]:
+    return {
+        "input_names": "list(inputs)",
+        "shapes": "{name: list(array.shape) for name, array in inputs.items()}",
+        "arguments": f"*({Template(stated.argument).safe_substitute(name='array')} for array in inputs.values())",
+    }
 
 
 def _variable(name: str, index: int) -> str:
