@@ -98,17 +98,24 @@ bench: $(VENV)/.bench .cache/torchvision/.ready
 scaling: $(VENV)/.bench
 	$(BIN)/python tools/scaling.py
 
-# ENTRIES="t5 batch" runs only the entries with those words in their names.
-zoo: $(VENV)/.bench $(VENV)/.test .cache/torchvision/.ready
-	.cache/torchvision/bin/python tools/make_models.py .cache
-	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.6 opencv-4.8
+# ENTRIES="vision t5" runs only that group, and the entries with that word in their names.
+zoo: $(VENV)/.bench $(VENV)/.test .cache/torchvision/.ready .cache/optimum/.ready
+	OPTIMUM_CLI=$(abspath .cache/optimum/bin/optimum-cli) .cache/torchvision/bin/python tools/make_models.py .cache
+	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 opencv-5.1 openvino \
+		rknn webgpu qnn
 	$(BIN)/python tools/zoo.py $(ENTRIES)
 
 # torchvision takes several GB, so it gets an environment of its own.
 .cache/torchvision/.ready:
 	$(PYTHON) -m venv .cache/torchvision
 	.cache/torchvision/bin/pip install -q torch==2.14.1 torchvision==0.29.1 onnx onnxscript onnxruntime transformers \
-		ultralytics
+		ultralytics timm onnxruntime-genai
+	@touch $@
+
+# Optimum needs an older transformers.
+.cache/optimum/.ready:
+	$(PYTHON) -m venv .cache/optimum
+	.cache/optimum/bin/pip install -q torch==2.13.0 'optimum-onnx[onnxruntime]==0.1.*' 'transformers==4.57.*'
 	@touch $@
 
 $(VENV)/.base: setup.cfg

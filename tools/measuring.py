@@ -24,6 +24,8 @@ class Run:
     code: int
     said: str
     seconds: float
+    # With that of the child processes that it waited for.
+    cpu_seconds: float
     # The larger of the peak of any one process, and the sampled sum over all of them. Mapped files count.
     peak_mb: float
     # The sampled sum of anonymous memory, which leaves mapped files out.
@@ -56,7 +58,8 @@ def measure(command: Sequence[object]) -> Run:
             time.sleep(0.02)
         seconds, child.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(ended[1])
         log.seek(0)
-        return Run(child.returncode, log.read(), seconds, peak / 1024, private / 1024)
+        cpu_seconds = ended[2].ru_utime + ended[2].ru_stime
+        return Run(child.returncode, log.read(), seconds, cpu_seconds, peak / 1024, private / 1024)
 
 
 def hardware() -> str:

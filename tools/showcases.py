@@ -1,4 +1,4 @@
-"""The zoo's jobs. Each runs the command on a full-size model, and judges the file with none of onnxfix's code."""
+"""The zoo's showcases. Each runs the command on a full-size model, and judges the file with none of onnxfix's code."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import half
+import job_inputs
 import judge
+import language_models
 import numpy as np
 import onnx
 from measuring import measure, program
@@ -19,7 +21,10 @@ from measuring import measure, program
 RTX_SECONDS = 1800
 HALF_TOLERANCE = 2e-2
 LEAST_COSINE = 0.99
+GREEDY_TOKENS = 20
 _BOX_FIELDS = 4
+# Ġ is the tokenizer's space.
+_PROMPT = ("Once", "Ġupon", "Ġa", "Ġtime")
 
 
 class Fault(Exception):
@@ -122,6 +127,32 @@ def detect_in_opencv(name: str, target: str, trial: Trial) -> str:
     return f"{before}; the result gives the original's boxes and scores"
 
 
+def generate(target: str, trial: Trial) -> str:
+    from huggingface_hub import hf_hub_download
+
+    original, result = trial.repair("smollm2_whole", f"--target {target}")
+    vocabulary = json.loads(Path(hf_hub_download(language_models.SMOLLM, "tokenizer.json")).read_text())["model"][
+        "vocab"
+    ]
+    prompt = [vocabulary[word] for word in _PROMPT]
+    want = _greedy_tokens(original, prompt)
+    require(len(set(want)) > len(want) / 2, "the original repeats itself, which proves little")
+    require((got := _greedy_tokens(result, prompt)) == want, f"the tokens are {got}, and the original's {want}")
+    return f"all 30 layers, with its own cache; the same {len(got)} greedy tokens as the original, in onnxruntime"
+
+
+def _greedy_tokens(decoder: onnx.ModelProto, prompt: list[int]) -> list[int]:
+    session = judge.ort.InferenceSession(decoder.SerializeToString())
+    tokens, new, cache = [], prompt, job_inputs.empty_cache(decoder, 1)
+    while len(tokens) < GREEDY_TOKENS:
+        feed = job_inputs.decoder_feed(decoder, np.array([new]), np.ones((1, len(prompt) + len(tokens)), int), cache)
+        results = session.run(None, judge.feed_for(decoder, list(feed.values())))
+        outputs = dict(zip((info.name for info in decoder.graph.output), results, strict=True))
+        new, cache = [int(outputs["logits"][0, -1].argmax())], job_inputs.next_cache(outputs)
+        tokens += new
+    return tokens
+
+
 def _only_scores(detector: onnx.ModelProto) -> onnx.ModelProto:
     """The detector without the Concat that joins its boxes and its scores."""
     model = onnx.ModelProto()
@@ -145,6 +176,7 @@ JOBS: dict[str, Callable[[Trial], str]] = {
     ),
     "vit-b16-batch": functools.partial(free_batch, "vit_b_16"),
     "swin-t-batch": functools.partial(free_batch, "swin_t"),
+    "smollm2-greedy": functools.partial(generate, "jetpack:6.2"),
     "t5-small-fp16": functools.partial(run_in_half, "--fp16"),
     "t5-small-converted": functools.partial(run_in_half, "--to-fp16"),
 }

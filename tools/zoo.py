@@ -1,14 +1,16 @@
-"""Full-size models through onnxfix: the jobs that people are stuck with, and then published models with no flags.
+"""Full-size models through onnxfix: real jobs, a showcase for each large option, and published models with no flags.
 
-A job's model comes from make_models.py. Where the refusal of a published model names a flag, it runs again with that.
+The first two take their models from make_models.py.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import json
 import re
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import job_judge
+import jobs
 import showcases
 from huggingface_hub import hf_hub_download
 from measuring import CACHE, measure, print_head, print_row, program
@@ -64,9 +68,33 @@ def outcome(path: Path, flags: list[str], folder: Path) -> str:
     return f"refused: {', '.join(dict.fromkeys(hard))}"
 
 
-def show_jobs(cache: Path, names: list[str]) -> int:
+def show_jobs(group: str, chosen: list[jobs.Job], cache: Path) -> int:
+    """Returns the number of faults. Each job leaves its files and what the commands said in a folder of the cache."""
+    print_head(f"Job ({group})", "Result", "Judged", "Commands, CPU s", "Time, ms", "Size, MB")
+    outcomes = []
+    for job in chosen:
+        folder = cache / "jobs" / re.sub(r"\W+", "-", job.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        outcomes.append(outcome := jobs.Attempt(job, cache, folder).outcome())
+        print_row(
+            job.name,
+            ": ".join(filter(None, (outcome.state.value, outcome.remark))),
+            job_judge.evidence(job.target),
+            ", ".join(f"{seconds:.0f}" for seconds in outcome.command_seconds),
+            " to ".join(f"{seconds * 1e3:.1f}" for seconds in outcome.seconds or ()),
+            " to ".join(f"{size / 1e6:.1f}" for size in outcome.sizes or ()),
+        )
+    counts = collections.Counter(outcome.state for outcome in outcomes)
+    print(f"\n{len(chosen)} jobs: " + ", ".join(f"{state.value} {counts[state]}" for state in jobs.State))
+    for what, pairs in (("time", [each.seconds for each in outcomes]), ("size", [each.sizes for each in outcomes])):
+        if ratios := [after / before for before, after in filter(None, pairs)]:
+            print(f"Geometric mean of the {what} to the original's: {statistics.geometric_mean(ratios):.3f}")
+    return counts[jobs.State.FALSE]
+
+
+def show_showcases(cache: Path, names: list[str]) -> int:
     """Returns the number of faults."""
-    print_head("Job", "Flags", "Result")
+    print_head("Showcase", "Flags", "Result")
     faults = 0
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
@@ -93,9 +121,10 @@ def show_published(cache: Path, is_wanted: Callable[[str], bool]) -> int:
 
 
 def main() -> int:
-    entries = [*showcases.JOBS, *HUB, *WHEELS]
+    real = [f"{group} {job.name}" for group, members in jobs.GROUPS.items() for job in members]
+    entries = [*real, *showcases.JOBS, *HUB, *WHEELS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="NAME", help=f"Only entries with this in their name: {entries}.")
+    parser.add_argument("parts", nargs="*", metavar="NAME", help="Only entries with this in their name, or this group.")
     parser.add_argument("--cache", type=Path, default=CACHE, help="The folder with the models.")
     arguments = parser.parse_args()
     for part in arguments.parts:
@@ -106,8 +135,11 @@ def main() -> int:
         return not arguments.parts or any(part in name for part in arguments.parts)
 
     faults = 0
-    if jobs := list(filter(is_wanted, showcases.JOBS)):
-        faults += show_jobs(arguments.cache, jobs)
+    for group, members in jobs.GROUPS.items():
+        if chosen := [job for job in members if is_wanted(f"{group} {job.name}")]:
+            faults += show_jobs(group, chosen, arguments.cache)
+    if shown := list(filter(is_wanted, showcases.JOBS)):
+        faults += show_showcases(arguments.cache, shown)
     if any(map(is_wanted, (*HUB, *WHEELS))):
         faults += show_published(arguments.cache, is_wanted)
     return int(bool(faults))
