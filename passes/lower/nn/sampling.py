@@ -2,103 +2,166 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxfix._toolkit.cases import F32, Case, const, weights
-from onnxfix._toolkit.graph import INT64
-from onnxfix._toolkit.rules import Builder, Condition, Value, lower, require
+from onnxfix._toolkit.graph import INT64, schemas
+from onnxfix._toolkit.rules import Builder, Condition, Value, applies, lower, require
 
 from ...idioms import (
     along,
     arange,
     clamp,
-    concat,
     dim,
     dims,
-    filled,
     floor_mod,
     move_axis,
     product,
     reshape,
     take,
-    transpose,
+    vector,
     widened,
 )
 from .resize import cubic_weights
 
+# With fewer channels, a runtime spends more time on starting each pixel's row than on its numbers.
+_SHORTEST_ROW = 16
+
 
 @dataclass
 class _Taps:
-    """The pixels that each point reads. The members have the points' axes, and one more for the taps."""
+    """The pixels that each point reads, and their weights: [N, taps, ...].
+
+    The points' axes come last, since a runtime is slow to broadcast along a short last axis.
+    """
 
     pixels: Value
     # None for the nearest pixel.
     weights: Value | None
-    # 1 or 0 as int64, where a pixel can lie in a border of zeros.
-    is_inside: Value | None
 
 
-def _taps(g: Builder, position: Value, size: Value, mode: str, padding: str, align_corners: int) -> _Taps:
-    """For positions along one axis of the image, with a last axis of size 1."""
+def _taps(
+    g: Builder, position: Value, size: Value, mode: str, padding: str, align_corners: int, axis: int = 1
+) -> _Taps:
+    """For positions along one axis of the image. The taps go to their `axis`. Borders lie at -1 and at `size`."""
     weights = None
     if mode == "nearest":
         pixels = g.Round(position)
     else:
-        pixels = g.Floor(position) + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+        steps = g.const([0, 1] if mode == "linear" else [-1, 0, 1, 2], position.dtype)
+        pixels = g.Floor(position) + along(g, steps, axis, position.rank)
         distance = g.Abs(pixels - position)
         weights = 1 - distance if mode == "linear" else cubic_weights(g, distance, -0.75)
     if padding == "reflection":
         period = g.Max(size * 2 - 2, 1) if align_corners else size * 2
         pixels = floor_mod(g, pixels, period)
         pixels = g.Min(pixels, period - (1 - align_corners) - pixels)
-    inside = clamp(g, pixels, 0, size - 1)
-    if padding != "zeros":
-        return _Taps(inside.cast(INT64), weights, None)
-    return _Taps(inside.cast(INT64), weights, g.Max(1 - g.Abs(pixels - g.Max(inside, 0)), 0).cast(INT64))
+    low, high = (-1, size) if padding == "zeros" else (0, size - 1)
+    return _Taps(clamp(g, pixels, low, high).cast(INT64), weights)
 
 
-def _paired(g: Builder, op: str, first: Value, second: Value) -> Value:
-    """Combine every tap so far with every tap of one more axis."""
-    last = first.rank - 1
-    count = first.size(last) * second.size(last)
-    if count == 1:
-        return g.op(op, first, second)
-    pairs = g.op(op, g.Unsqueeze(first, [last + 1]), g.Unsqueeze(second, [last]))
-    return reshape(g, pairs, *[0] * last, count)
+def _apart(g: Builder, taps: Value) -> list[Value]:
+    return [g.Gather(taps, tap, axis=1) for tap in range(taps.size(1))]
 
 
-def _sampled(g: Builder, x: Value, positions: list[Value], mode: str, padding: str, align_corners: int) -> Value:
-    """Read [N, C, ...] at positions in pixels, one [N, ..., 1] per spatial axis. The result is [N, ..., C]."""
+def _combined(g: Builder, op: str, by_axis: list[Value]) -> list[Value]:
+    """Each combination of one tap along every axis."""
+    combined = _apart(g, by_axis[0])
+    for taps in by_axis[1:]:
+        combined = [g.op(op, *pair) for pair in itertools.product(combined, _apart(g, taps))]
+    return combined
+
+
+def _sampled(
+    g: Builder,
+    x: Value,
+    positions: list[Value],
+    mode: str,
+    padding: str,
+    align_corners: int,
+    gain: Value | None = None,
+    by_planes: bool = False,
+) -> Value:
+    """Read [N, C, ...] at positions in pixels, one [N, 1, ...] per spatial axis. The result is [N, C, ...].
+
+    Each tap is read by itself, so that the tensors stay in the cache. It fetches all channels of a pixel as one row,
+    or with `by_planes`, which needs the points on one axis, each channel from its own plane.
+    """
     batch, channels, *sizes = dims(g, x)
-    last = positions[0].rank - 1
-    first, *others = (
+    rank = positions[0].rank
+    axes = [
         _taps(g, position, size.cast(position.dtype), mode, padding, align_corners)
         for position, size in zip(positions, sizes, strict=True)
-    )
-    rows = along(g, arange(g, batch), 0, last + 1) * sizes[0] + first.pixels
-    weights = first.weights
-    is_inside = first.is_inside
-    for taps, size in zip(others, sizes[1:], strict=True):
-        rows = _paired(g, "Add", rows * size, taps.pixels)
-        if weights and taps.weights:
-            weights = _paired(g, "Mul", weights, taps.weights)
-        if is_inside and taps.is_inside:
-            is_inside = _paired(g, "Mul", is_inside, taps.is_inside)
-    table = reshape(g, move_axis(g, x, 1, -1), -1, channels)
-    if is_inside:
-        # The border reads a row of zeros. A weight of zero would turn an infinite pixel into NaN.
-        table = concat(g, [filled(g, 0, x.dtype, 1, channels), table], 0)
-        rows = (rows + 1) * is_inside
-    values = g.Gather(table, rows, axis=0)
-    if weights is None:
-        return g.Squeeze(values, [last])
-    return g.ReduceSum(values * g.Unsqueeze(weights.cast(x.dtype), [last + 1]), [last], keepdims=0)
+    ]
+    # The border is made of real zeros. A weight of zero would turn an infinite pixel into NaN.
+    border = int(padding == "zeros")
+    if border:
+        x = g.Pad(x, ([0, 0] + [1] * len(sizes)) * 2)
+    area, *strides = (product(g, [size + 2 * border for size in sizes[axis:]]) for axis in range(len(sizes) + 1))
+    start = functools.reduce(operator.add, strides) * border
+    if not by_planes:
+        start = along(g, arange(g, batch) * area + start, 0, rank)
+    first, *others = (taps.pixels * stride for taps, stride in zip(axes, strides, strict=True))
+    places = _combined(g, "Add", [first + start, *others])
+    if by_planes:
+        planes = reshape(g, x, 0, 0, area)
+        spread = vector(g, 1, channels, 1)
+        values = [
+            g.at(schemas.RULE_OPSET, "GatherElements", 1, planes, g.Expand(g.Unsqueeze(each, [1]), spread), axis=2)[0]
+            for each in places
+        ]
+    else:
+        table = reshape(g, move_axis(g, x, 1, -1), -1, channels)
+        values = [g.Gather(table, each, axis=0) for each in places]
+    if weights := [taps.weights for taps in axes if taps.weights]:
+        weights[0] = weights[0] * (gain or 1)
+        weights = [g.Unsqueeze(each.cast(x.dtype), [2 if by_planes else rank]) for each in weights]
+        values = list(map(operator.mul, values, _combined(g, "Mul", weights)))
+    total: Value = functools.reduce(operator.add, values)
+    return total if by_planes else move_axis(g, total, -1, 1)
+
+
+def _grid_sample(
+    g: Builder, x: Value, grid: Value, mode: str, padding: str, align_corners: int, by_planes: bool
+) -> Value:
+    count = x.rank - 2
+    # Merging the grid's axes keeps the rank low. Dynamic ones stay apart, as no cheap Reshape could split them again.
+    merges = all(grid.is_static(axis) for axis in range(1, count + 1))
+    applies(merges or not by_planes)
+    points = reshape(g, widened(grid), 0, -1, count) if merges else widened(grid)
+    units = move_axis(g, points, -1, 1) + 1
+    positions = []
+    for axis in range(count):
+        unit = g.Gather(units, [count - 1 - axis], axis=1)
+        size = dim(g, x, axis + 2).cast(points.dtype)
+        positions.append(unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2)
+    y = _sampled(g, widened(x), positions, mode, padding, align_corners, by_planes=by_planes)
+    if merges:
+        y = reshape(g, y, 0, 0, *dims(g, grid)[1:-1])
+    return y.cast(x.dtype)
 
 
 _GRID = F32(2, 3, 4, 2, low=-1.4, high=1.4)
+
+
+@lower(
+    "GridSample",
+    Case(F32(2, 3, 4, 5), _GRID, static=(1, 2)),
+    Case(F32(2, 3, 4, 5), _GRID, mode="nearest", padding_mode="border", static=(1, 2)),
+    name="grid-sample",
+    priority=10,
+    conditions=[Condition.NOT_EMPTY],
+)
+def grid_sample_by_planes(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
+    """With few channels, GatherElements reads each from its own plane."""
+    applies(x.size(1) < _SHORTEST_ROW)
+    return _grid_sample(g, x, grid, mode, padding_mode, align_corners, by_planes=True)
 
 
 @lower(
@@ -111,19 +174,7 @@ _GRID = F32(2, 3, 4, 2, low=-1.4, high=1.4)
 )
 def grid_sample(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
     """Gather the neighbouring pixels and weigh them, for any rank and mode."""
-    count = x.rank - 2
-    # Merging the grid's axes keeps the rank low. Dynamic ones stay apart, as no cheap Reshape could split them again.
-    merges = all(grid.is_static(axis) for axis in range(1, count + 1))
-    points = reshape(g, widened(grid), 0, -1, count) if merges else widened(grid)
-    positions = []
-    for axis in range(count):
-        unit = g.Gather(points, [count - 1 - axis], axis=points.rank - 1) + 1
-        size = dim(g, x, axis + 2).cast(points.dtype)
-        positions.append(unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2)
-    y = move_axis(g, _sampled(g, widened(x), positions, mode, padding_mode, align_corners), -1, 1)
-    if merges:
-        y = reshape(g, y, 0, 0, *dims(g, grid)[1:-1])
-    return y.cast(x.dtype)
+    return _grid_sample(g, x, grid, mode, padding_mode, align_corners, by_planes=False)
 
 
 @lower("AffineGrid", Case(F32(2, 2, 3), [2, 1, 4, 5]), Case(F32(2, 3, 4), [2, 1, 3, 4, 2], align_corners=1))
@@ -188,12 +239,11 @@ def deform_conv(
         tap = within.reshape(-1, *[1] * count) * (dilations or [1] * count)[axis] - (pads or [0] * count)[axis]
         start = along(g, arange(g, outputs[axis]) * (strides or [1] * count)[axis], axis, count)
         position = g.Gather(shifts, axis, axis=2) + (start + tap).cast(shifts.dtype)
-        positions.append(reshape(g, position, 0, product(g, [taps, *outputs]), 1))
+        positions.append(reshape(g, position, 0, 1, product(g, [taps, *outputs])))
     grouped = reshape(g, widened(x), dim(g, x, 0) * offset_group, channels // offset_group, *dims(g, x)[2:])
-    values = _sampled(g, grouped, positions, "linear", "zeros", 0)
-    if mask:
-        values = values * reshape(g, widened(mask), *dims(g, values)[:2], 1)
-    columns = reshape(g, transpose(g, values, [0, 2, 1]), dim(g, x, 0), channels * taps, *outputs).cast(x.dtype)
+    gain = reshape(g, widened(mask), *dims(g, positions[0])) if mask else None
+    values = _sampled(g, grouped, positions, "linear", "zeros", 0, gain)
+    columns = reshape(g, values, dim(g, x, 0), channels * taps, *outputs).cast(x.dtype)
     return g.Conv(columns, reshape(g, w, 0, -1, *[1] * count), b, group=group, kernel_shape=[1] * count)
 
 
@@ -238,7 +288,7 @@ def roi_align(
         extent = end - start if shifted else g.Max(end - start, 1)
         size = sizes[axis + 2].cast(boxes.dtype)
         points = g.Unsqueeze(start + extent * ((np.arange(bins * sampling_ratio) + 0.5) / (bins * sampling_ratio)), [2])
-        taps = _taps(g, clamp(g, points, 0, size - 1), size, "linear", "border", 0)
+        taps = _taps(g, clamp(g, points, 0, size - 1), size, "linear", "border", 0, 2)
         assert taps.weights
         factor = taps.weights * (~((points < -1) | (points > size))).cast(boxes.dtype) / sampling_ratio
         shape = [0, bins, -1, 1, 1] if axis == 0 else [0, 1, 1, bins, -1]
