@@ -13,11 +13,24 @@ from ...idioms import along, dim, dims, reshape, reshape_like, widened
 _OLD_TENSORRT_EPSILON = 1e-4
 
 
-def _standardized(g: Builder, x: Value, axes: list[int], epsilon: float) -> tuple[Value, Value, Value]:
+def _root_mean_square(g: Builder, x: Value, axes: list[int], epsilon: float, invites_fusion: bool) -> Value:
+    """Runtimes know a layer normalization by its Pow, and some then overlook what makes another one differ."""
+    return g.Sqrt(g.ReduceMean(g.Pow(x, g.const(2, x.dtype)) if invites_fusion else x * x, axes) + epsilon)
+
+
+def _is_per_element(x: Value, axis: int, *parameters: Value | None) -> bool:
+    """Whether these are constants with a number for each element of a row, as the runtimes' fused kernels need."""
+    row = x.fact.shape and x.shape[axis:]
+    return all(each.fact.tensor and each.fact.shape == row for each in parameters if each)
+
+
+def _standardized(
+    g: Builder, x: Value, axes: list[int], epsilon: float, invites_fusion: bool = False
+) -> tuple[Value, Value, Value]:
     """The result, the mean and the standard deviation."""
     mean = g.ReduceMean(x, axes)
     centred = x - mean
-    deviation = g.Sqrt(g.ReduceMean(centred * centred, axes) + epsilon)
+    deviation = _root_mean_square(g, centred, axes, epsilon, invites_fusion)
     return centred / deviation, mean, deviation
 
 
@@ -47,9 +60,12 @@ def layer_norm_statistics(g: Builder, x: Value, axis: int, epsilon: float, stash
     ignores=["stash_type"],
 )
 def layer_norm(g: Builder, x: Value, scale: Value, b: Value | None, axis: int, epsilon: float) -> Value:
-    """Subtract the mean, and divide by the standard deviation."""
+    """Subtract the mean, and divide by the standard deviation, in the form that runtimes fuse again."""
     applies(not any(g.node.outputs[1:]))
-    y = _standardized(g, widened(x), _from(x, axis), epsilon)[0].cast(x.dtype) * scale
+    y = (
+        _standardized(g, widened(x), _from(x, axis), epsilon, _is_per_element(x, axis, scale, b))[0].cast(x.dtype)
+        * scale
+    )
     return y + b if b else y
 
 
@@ -62,7 +78,9 @@ def layer_norm(g: Builder, x: Value, scale: Value, b: Value | None, axis: int, e
 def rms_norm(g: Builder, x: Value, scale: Value, axis: int, epsilon: float) -> Value:
     """Divide by the root of the mean square."""
     y = widened(x)
-    return (y / g.Sqrt(g.ReduceMean(y * y, _from(x, axis)) + epsilon)).cast(scale.dtype) * scale
+    return (y / _root_mean_square(g, y, _from(x, axis), epsilon, _is_per_element(x, axis, scale))).cast(
+        scale.dtype
+    ) * scale
 
 
 def _per_channel(g: Builder, y: Value, scale: Value, bias: Value, rank: int) -> Value:
