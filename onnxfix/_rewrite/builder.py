@@ -51,12 +51,15 @@ class Workspace:
     emitted: dict[str, Node] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
     bounds: Mapping[Dim, tuple[int, int]] = field(default_factory=dict)
+    # How often a rule has asked for a node of the model, so that its result may depend on more than its operands.
+    looks_around: int = 0
 
     @staticmethod
     def of(model: Model, bounds: Mapping[Dim, tuple[int, int]] | None = None) -> Workspace:
         return Workspace(Facts(facts_of(model)), Namer.for_tensors(model.graph), model.graph.index, bounds=bounds or {})
 
     def producer(self, name: str) -> Node | None:
+        self.looks_around += name not in self.emitted
         return self.emitted.get(name) or self.index.producer(name)
 
 

@@ -16,6 +16,7 @@ from onnxfix._rewrite.declining import Declined
 from onnxfix._rewrite.fusion import fusions_in
 from onnxfix._rewrite.live_index import LiveIndex
 from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
+from onnxfix._rewrite.precedents import Precedents, likeness
 from onnxfix._rewrite.search import Search
 from onnxfix._support.bugs import InternalError
 from onnxfix._support.errors import InputError, brief
@@ -64,6 +65,7 @@ class _Driver:
         self._facts = self._space.facts
         self._invalid = facts_of(model).errors
         self._index = LiveIndex(model.graph)
+        self._precedents = Precedents()
         self._node_names = Namer(node.name for node in model.graph.all_nodes())
         self._checker = catalogue.kernels_of("onnxruntime")
         self._has_lowered_custom_op = False
@@ -129,18 +131,24 @@ class _Driver:
         search = self._search_for(node)
         if self._goal.preferred and (patch := search.by_preferred_rule()):
             return patch
-        try:
-            return search.run()
-        except Declined:
-            if not (search.checker and search.is_hindered):
-                raise
+        unrunnable = self._precedents.unrunnable
+        if not (unrunnable and likeness(node, self._facts) in unrunnable):
+            try:
+                return search.run()
+            except Declined as declined:
+                if not (search.checker and search.is_hindered):
+                    raise
+                if not declined.objection.is_fused and node.result not in self._goal.undone:
+                    unrunnable.add(likeness(node, self._facts))
         trace.say(0, "again, even if that loses precision or %s cannot run the result", self._checker.title)
         return replace(search, checker=None).run()
 
     def _search_for(self, node: Node) -> Search:
         self._subject = node
         is_runnable = not any(missing_kernels(self._checker, node, self._facts))
-        return Search(self._goal, self._space, self._index, node, self._checker if is_runnable else None)
+        return Search(
+            self._goal, self._space, self._index, self._precedents, node, self._checker if is_runnable else None
+        )
 
     def error_for(self, crash: RuleCrashed) -> Exception:
         node = self._subject

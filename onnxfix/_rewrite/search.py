@@ -1,13 +1,15 @@
 """The depth-first search for one node's replacement. It serves target lowering and opset conversion alike.
 
 A node is first tried as it is, in the goal's opset. If that fails, it is restated in the rules' opset and each lowering
-is tried. What a rule emits is legalized in turn, and a patch lands only if all of it ends up legal.
+is tried. What a rule emits is legalized in turn, and a patch lands only if all of it ends up legal. If that
+patch is costly, the remaining lowerings are tried too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,9 +20,11 @@ from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._rewrite import trace
 from onnxfix._rewrite.binding import call
 from onnxfix._rewrite.builder import Builder, Outputs, Workspace
+from onnxfix._rewrite.choosing import Choice
 from onnxfix._rewrite.declining import Declined, applies, require
 from onnxfix._rewrite.live_index import LiveIndex
 from onnxfix._rewrite.patch import CONVERSION, Goal, Patch
+from onnxfix._rewrite.precedents import Precedents, Template, likeness
 from onnxfix._rewrite.registry import Rule, Stage, rules
 from onnxfix._rewrite.stepping import decline_for, is_in_rule_opset, step_toward, to_rule_opset
 from onnxfix._targets.objections import Objection, is_allowed, missing_kernels, node_objections, type_misfits
@@ -55,6 +59,7 @@ class Search:
     goal: Goal
     space: Workspace
     index: LiveIndex
+    precedents: Precedents
     # The model's node that is being replaced.
     subject: Node
     # A second runtime that must have kernels for the result, and for whose sake no precision is given up.
@@ -62,6 +67,8 @@ class Search:
     # Whether the checker has ruled anything out, so that a search without it could end differently.
     is_hindered: bool = False
     _dead_ends: int = 0
+    # Whether it only seeks a rival for a patch that is legal already.
+    _is_comparing: bool = False
 
     def run(self) -> Patch:
         """Raises Declined if the subject cannot be made legal."""
@@ -156,24 +163,77 @@ class Search:
         return replace(legal, inputs=declared(body.inputs), outputs=declared(body.outputs))
 
     def _by_any_lowering(self, node: Node, path: _Path, refusal: Declined) -> Patch:
+        """By the first rule that succeeds, or by a later one that is clearly cheaper."""
         objection = refusal.objection
+        situation = (likeness(node, self.space.facts), objection.why, path, self.checker)
+        is_plain = not path and self.subject.result not in self.goal.undone
+        if is_plain and (patch := self._as_before(node, self.precedents.templates.get(situation))):
+            return patch
+        looks_around = self.space.looks_around
+        winner = self.precedents.winners.get(situation)
+        candidates = self._candidates(node, path, objection, winner)
         reasons = []
+        for rule in candidates:
+            try:
+                patch = self._lower(node, rule, path, objection.dtype or None)
+            except Declined as declined:
+                if declined.reason and not rule.stage.respells:
+                    reasons.append(declined.reason)
+                continue
+            if rule is not winner and not self._is_comparing:
+                rule, patch = self._cheapest(node, path, objection, (rule, patch), candidates)
+                # Other neighbours may allow a node of the model an exact rule.
+                if path or (is_plain and not (patch.conditions or patch.narrowed_to or patch.costs)):
+                    self.precedents.winners[situation] = rule
+            if is_plain and self.space.looks_around == looks_around:
+                self.precedents.templates[situation] = Template.of(node, patch, self.space.facts)
+            return patch
+        if node.kind in rules().refusals:
+            reasons.append(rules().refusals[node.kind])
+        refusal.details += reasons
+        raise refusal
+
+    def _as_before(self, node: Node, template: Template | None) -> Patch | None:
+        if template is None:
+            return None
+        try:
+            patch = self._apply(node, template.write, lambda new, _: self._as_it_is(new, ()))
+        except Declined:
+            return None
+        trace.say(0, "  %s succeeded, as for an earlier node", template.caveats.rule)
+        patch.absorb(template.caveats)
+        return patch
+
+    def _candidates(self, node: Node, path: _Path, objection: Objection, first: Rule | None) -> Iterator[Rule]:
+        if first:
+            yield first
         for rule in rules().lowerings_for(node.kind):
-            if not _could_answer(rule.stage, objection, path):
+            if rule is first or not _could_answer(rule.stage, objection, path):
                 continue
             if rule.stage is Stage.NARROWING and (self.checker or objection.remedies is Remedies.EXACT):
                 self.is_hindered = True
                 trace.say(len(path), "  %s is left out: it would lose precision", rule.name)
                 continue
-            try:
-                return self._lower(node, rule, path, objection.dtype or None)
-            except Declined as declined:
-                if declined.reason and not rule.stage.respells:
-                    reasons.append(declined.reason)
-        if node.kind in rules().refusals:
-            reasons.append(rules().refusals[node.kind])
-        refusal.details += reasons
-        raise refusal
+            yield rule
+
+    def _cheapest(
+        self, node: Node, path: _Path, objection: Objection, first: tuple[Rule, Patch], others: Iterator[Rule]
+    ) -> tuple[Rule, Patch]:
+        """Each other rule gets a search of its own, which takes the first legal form of whatever the rule emits."""
+        facts = self.space.facts
+        winner, patch = first
+        choice = Choice(node, patch, facts)
+        learned = {name: facts[name] for name in node.outputs if name}
+        while not choice.is_settled and (rule := next(others, None)):
+            rival = replace(self, _dead_ends=0, _is_comparing=True)
+            with contextlib.suppress(Declined):
+                if choice.offer(rival._lower(node, rule, path, objection.dtype or None)):
+                    trace.say(len(path), "  %s is cheaper than %s", rule.name, winner.name)
+                    winner = rule
+                    learned = {name: facts[name] for name in learned}
+            facts.update(learned)
+            self.index.settle(choice.best.nodes, choice.best.constants)
+        return winner, choice.best
 
     def _lower(self, node: Node, rule: Rule, path: _Path, refused_type: int | None) -> Patch:
         use = _Use(rule, node.kind, refused_type if rule.stage.retypes else None)
@@ -211,6 +271,8 @@ class Search:
             return f"rules nest at most {_MAX_DEPTH} deep"
         if path and self._dead_ends >= _MAX_DEAD_ENDS:
             return f"the search has met {_MAX_DEAD_ENDS} dead ends"
+        if name in self.goal.target.avoid and name not in self.goal.preferred:
+            return "the target avoids it"
         if any(name in outer.rule.avoids for outer in path):
             return "an outer rule avoids it"
         if not path and self.goal.only is not None and name not in self.goal.only:
