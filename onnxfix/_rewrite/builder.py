@@ -12,11 +12,11 @@ from onnx import AttributeProto
 
 from onnxfix._graph import dtypes, schemas, symbolic
 from onnxfix._graph.caveats import Burden, Condition, Cost
-from onnxfix._graph.edits import Namer, instantiate, without_trailing
+from onnxfix._graph.edits import Namer, instantiate, prune, without_trailing
 from onnxfix._graph.facts import Fact, shapes_clash
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import Facts, facts_of
-from onnxfix._graph.ir import Graph, Model, Node
+from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.patterns import Match, Pattern
 from onnxfix._graph.symbolic import Dim
@@ -228,6 +228,17 @@ class Builder:
         for node in nodes:
             self._add(replace(node, name="", inputs=without_trailing(node.inputs)))
         return [self.value(name) for name in results]
+
+    def scan(self, step: Callable[..., list[Value]], state: Sequence[Value], rows: Value) -> list[Value]:
+        """A Scan. `step` gets a builder, the state and one row, and gives the next state and a row of results."""
+        body = Builder(self._space, self.node)
+        facts = [*(Fact(value.dtype, value.shape) for value in state), Fact(rows.dtype, rows.shape[1:])]
+        inputs = tuple(Port(self._fresh("state"), fact.declaration()) for fact in facts)
+        self.facts.update((port.name, fact) for port, fact in zip(inputs, facts, strict=True))
+        results = step(body, *(body.value(port.name) for port in inputs))
+        outputs = tuple(Port(value.name, value.fact.declaration()) for value in results)
+        graph = prune(Graph(tuple(body.nodes), inputs, outputs, body.constants))
+        return self.multi("Scan", len(results), *state, rows, body=graph, num_scan_inputs=1)
 
     def heirs(self, results: Outputs, outputs: Iterable[str]) -> dict[str, str]:
         """For each of these outputs of the node, the new tensor that is to take its name, mapped to that name."""

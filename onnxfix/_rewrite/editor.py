@@ -7,9 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from onnxfix._graph import schemas
-from onnxfix._graph.edits import prune
-from onnxfix._graph.facts import Fact
-from onnxfix._graph.ir import Graph, Node, Port
+from onnxfix._graph.ir import Graph, Node
 from onnxfix._graph.operands import Operands
 from onnxfix._rewrite.builder import Builder, Outputs, Workspace
 from onnxfix._rewrite.declining import Declined
@@ -40,17 +38,6 @@ class Editor(Builder):
         outputs = tuple(self._fresh(node.op) for _ in node.outputs)
         self._add(replace(node, inputs=names, outputs=outputs, name=""))
         return [self.value(name) for name in outputs]
-
-    def scan(self, step: Callable[..., list[Value]], state: Sequence[Value], rows: Value) -> list[Value]:
-        """A Scan. `step` gets a builder, the state and one row, and gives the next state and a row of results."""
-        body = Builder(self._space, self.node)
-        facts = [*(Fact(value.dtype, value.shape) for value in state), Fact(rows.dtype, rows.shape[1:])]
-        inputs = tuple(Port(self._fresh("state"), fact.declaration()) for fact in facts)
-        self.facts.update((port.name, fact) for port, fact in zip(inputs, facts, strict=True))
-        results = step(body, *(body.value(port.name) for port in inputs))
-        outputs = tuple(Port(value.name, value.fact.declaration()) for value in results)
-        graph = prune(Graph(tuple(body.nodes), inputs, outputs, body.constants))
-        return self.multi("Scan", len(results), *state, rows, body=graph, num_scan_inputs=1)
 
     def relies_on(self, name: str) -> None:
         """State that the edit is right only because of how this tensor is computed.
