@@ -114,6 +114,8 @@ def outcome(arguments: list[str]) -> dict[str, Any]:
             code = run_onnxfix([arguments[0], "out.onnx", *arguments[1:], "--json", "--no-config", "--no-confirm"])
         found = {"exit": code, "report": json.loads(printed.getvalue() or "{}")}
         found["report"].pop("onnxfix", None)
+        for side in ("before", "after") if found["report"].get("cost") else ():
+            del found["report"]["cost"][side]["seconds"]
         if code == 0:
             model = onnx.load("out.onnx")
             found["bytes"] = hashlib.sha256(model.SerializeToString()).hexdigest()

@@ -16,6 +16,7 @@ from onnxfix._check.whole import ModelPair
 from onnxfix._evaluate.compare import UNINFORMATIVE, Comparison
 from onnxfix._evaluate.crashes import CrashLog, guarded
 from onnxfix._evaluate.evaluator import (
+    ONNXRUNTIME,
     CannotRun,
     Evaluator,
     Feed,
@@ -44,6 +45,8 @@ class _Baseline:
     evaluator: str = ""
     # Why the original cannot be run whole, if it cannot.
     obstacle: str = ""
+    # The CPU time of each sample, if onnxruntime ran it.
+    seconds: tuple[float, ...] = ()
 
 
 def _invalid(error: RunFailed) -> InputError:
@@ -180,9 +183,16 @@ class Checker:
         outputs = self.original.graph.output_names
         stand_in = without_plugins(self.original)
         is_stand_in = stand_in is not self.original
+        taken: dict[int, float] = {}
+
+        def run(feed: Feed) -> list[Any]:
+            results = evaluator.run(feed)
+            taken[id(feed)] = evaluator.run_seconds
+            return results
+
         try:
             evaluator = Evaluator(with_outputs(stand_in, [*outputs, *extra]), self._seconds)
-            found = self._sampler.find(evaluator.run, len(outputs))
+            found = self._sampler.find(run, len(outputs))
         except (CannotRun, RunFailed, InputError, VerificationError) as error:
             if not is_stand_in and isinstance(error, RunFailed):
                 raise _invalid(error) from None
@@ -192,7 +202,8 @@ class Checker:
             return _Baseline(unrun, obstacle=self._obstacle() or str(error)), [dict(sample.feed) for sample in unrun]
         known = [dict(zip([*outputs, *extra], sample.results, strict=True)) | dict(sample.feed) for sample in found]
         samples = [Sample(sample.feed, sample.results[: len(outputs)]) for sample in found]
-        return _Baseline(samples, evaluator.name, self._obstacle() if is_stand_in else ""), known
+        seconds = tuple(taken[id(sample.feed)] for sample in found if evaluator.name == ONNXRUNTIME)
+        return _Baseline(samples, evaluator.name, self._obstacle() if is_stand_in else "", seconds), known
 
     def _obstacle(self) -> str:
         """Why the original does not load, if it does not."""

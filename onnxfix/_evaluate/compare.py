@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxfix._evaluate.evaluator import CannotRun, Evaluator, Feed, RunFailed
+from onnxfix._evaluate.evaluator import ONNXRUNTIME, CannotRun, Evaluator, Feed, RunFailed
 from onnxfix._evaluate.tolerance import Difference, Tolerance, worst
 from onnxfix._evaluate.verdict import FAILED, PASSED, Verdict, combined, unchecked
 from onnxfix._graph.facts import shapes_clash
@@ -69,7 +69,7 @@ def verify(
     """
     try:
         evaluator = Evaluator(model, seconds)
-        results = [evaluator.outputs(feed) for feed, _ in runs]
+        timed = [(evaluator.outputs(feed), evaluator.run_seconds) for feed, _ in runs]
     except CannotRun as error:
         return unchecked(str(error))
     except RunFailed as error:
@@ -78,7 +78,7 @@ def verify(
     agreed: list[Difference] = []
     missed: list[Verdict] = []
     by_output: dict[str, list[Verdict]] = collections.defaultdict(list)
-    for number, ((_, want), got) in enumerate(zip(runs, results, strict=True)):
+    for number, ((_, want), (got, _)) in enumerate(zip(runs, timed, strict=True)):
         for port in model.graph.outputs if checks_declared_shapes else ():
             if shapes_clash(shape := getattr(got[port.name], "shape", None), port.fact.shape):
                 return Verdict(FAILED, f"output {port.name!r} has the shape {list(shape or ())}, not {port.fact}")
@@ -98,7 +98,9 @@ def verify(
         return replace(missed[-1], evaluators=evaluators, outputs=outputs)
     if not missed and not largest.informative:
         return replace(unchecked(UNINFORMATIVE), outputs=outputs)
-    return Verdict(PASSED, missed[-1].reason if missed else "", largest if agreed else None, evaluators, None, outputs)
+    reason = missed[-1].reason if missed else ""
+    times = tuple(taken for _, taken in timed if evaluator.name == ONNXRUNTIME)
+    return Verdict(PASSED, reason, largest if agreed else None, evaluators, None, outputs, times)
 
 
 def _of_one_output(verdicts: Sequence[Verdict]) -> Verdict:

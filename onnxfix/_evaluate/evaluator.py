@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -168,6 +169,8 @@ class Evaluator:
         self._node_count = len(model.graph.nodes)
         self.name = ONNXRUNTIME
         self._is_fresh = True
+        # The CPU time of the last run, in all threads. Unlike the time on the clock, other processes hardly change it.
+        self.run_seconds = 0.0
         if documented := documented_operators(model):
             self.name = f"onnxfix's reference for {', '.join(documented)} (written from the documentation)"
             self._session: Any = Stages(model, lambda part: Evaluator(part, seconds, takes_hints=takes_hints).outputs)
@@ -217,6 +220,7 @@ class Evaluator:
         if self.name != ONNXRUNTIME and not self._seconds:
             seconds *= _REFERENCE_SLOWNESS
         how = onnxruntime.RunOptions()
+        start = time.process_time()
         try:
             with time_limit(seconds, lambda: setattr(how, "terminate", True)), np.errstate(all="ignore"):
                 results = self._session.run(None, self._weights | given, *([how] if self.name == ONNXRUNTIME else []))
@@ -226,6 +230,7 @@ class Evaluator:
             if any(sign in str(error) for sign in _CANNOT_RUN) or isinstance(error, NotImplementedError):
                 raise CannotRun(brief(error)) from None
             raise RunFailed(brief(error)) from None
+        self.run_seconds = time.process_time() - start
         return [_received(value, port.fact) for value, port in zip(results, self._outputs, strict=True)]
 
     def outputs(self, feed: Feed) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Verdict:
     way_out: Condition | None = None
     # For a whole model: the verdict on each output.
     outputs: Mapping[str, Verdict] = field(default_factory=dict, hash=False)
+    # For a whole model that passed in onnxruntime: the CPU time of each run.
+    seconds: tuple[float, ...] = field(default=(), compare=False)
 
 
 def unchecked(reason: str) -> Verdict:

@@ -5,16 +5,22 @@ The rates are those of onnxruntime on one core, rounded. Only their ratios matte
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from onnxfix._graph import op_classes, schemas, symbolic
+import numpy as np
+
+from onnxfix._graph import dtypes, op_classes, schemas, symbolic
 from onnxfix._graph.facts import UNKNOWN, Fact
-from onnxfix._graph.ir import Node
+from onnxfix._graph.inference import Facts, facts_of
+from onnxfix._graph.ir import Model, Node
 from onnxfix._graph.multiply_adds import COUNTS
 from onnxfix._graph.op_classes import operators
 from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
+from onnxfix._graph.tensor import Tensor
 
 # A rewrite is costly past this multiple of what it replaces,
 COSTLY = 1.5
@@ -49,12 +55,29 @@ class _Unknown(Exception):
 
 
 class Meter:
-    """Measures nodes, with `values` for the dynamic sizes of the inputs."""
+    """Measures nodes by the sizes of their tensors."""
 
-    def __init__(self, facts: Mapping[str, Fact], values: Mapping[Dim, int] | None = None) -> None:
+    def __init__(self, facts: Mapping[str, Fact]) -> None:
         self._facts = facts
-        self._values = values or {}
-        self._numbers: dict[tuple[Dim, bool], int | None] = {}
+        self._values: dict[Dim, int] = {}
+        self._numbers: dict[tuple[Dim, bool], int] = {}
+
+    @staticmethod
+    def at(model: Model, shapes: Mapping[str, Sequence[int]]) -> Meter:
+        """For inputs of these shapes. Only the nodes where inference lost track of a size are inferred again."""
+        facts = facts_of(model)
+        meter = Meter(facts)
+        for name, shape in shapes.items():
+            meter._values.update(zip(facts[name].shape or (), shape, strict=False))
+        for node in model.graph.nodes if any(map(symbolic.is_symbolic, meter._values)) else ():
+            sizes = facts[node.result].shape or ()
+            atoms = (atom for size in sizes if isinstance(size, Size) for atom in size.atoms)
+            if not node.bodies and node.result in map(symbolic.origin, atoms):
+                with contextlib.suppress(_Unknown):
+                    exact = Facts({name: meter._in_numbers(name) for name in node.inputs if name})
+                    exact.add(node)
+                    meter._values.update(zip(sizes, exact[node.result].static_shape or (), strict=False))
+        return meter
 
     def multiply_adds(self, nodes: Iterable[Node]) -> int | None:
         """In products of tensors, and in the dearer branch of an If. None if only a run could tell."""
@@ -88,7 +111,8 @@ class Meter:
         rate = _PER_ELEMENT.get(node.kind)
         if rate is None or not schemas.is_standard(node):
             raise _Unknown
-        if not rate:
+        # Runtimes compute what reads only constants once, as they load the model.
+        if not rate or all(self._facts.get(name, UNKNOWN).tensor for name in node.inputs if name):
             return _PER_NODE
         written = sum(map(self._elements, filter(None, node.outputs)))
         elements = written * self._reads_per_result(node)
@@ -114,6 +138,13 @@ class Meter:
         rows = math.prod(self._sizes(node.inputs[0])[: node.attrs.get("axis", 0)])
         return rows * (len(node.inputs) if node.op == "Concat" else self._elements(node.inputs[1]))
 
+    def _in_numbers(self, name: str) -> Fact:
+        fact = self._facts[name]
+        if fact.symbols is None:
+            return replace(fact, shape=tuple(self._sizes(name, may_guess=False)))
+        entries = [self._number(size, may_guess=False) for size in fact.symbols.flat]
+        return Fact.of(Tensor(np.array(entries, dtypes.to_numpy(fact.dtype)).reshape(fact.symbols.shape)))
+
     def _elements(self, name: str) -> int:
         return math.prod(self._sizes(name))
 
@@ -121,7 +152,7 @@ class Meter:
         shape = self._facts.get(name, UNKNOWN).shape
         if shape is None:
             raise _Unknown
-        return [size if isinstance(size, int) else self._number(size, may_guess) for size in shape]
+        return [size if isinstance(size, int) else max(self._number(size, may_guess), 0) for size in shape]
 
     def _number(self, size: Dim, may_guess: bool) -> int:
         if (size, may_guess) not in self._numbers:
@@ -131,7 +162,8 @@ class Meter:
                 return formula.substituted(lambda atom: self._values.get(symbolic.as_dim(Size.of(atom)), otherwise))
 
             found = symbolic.computed(substituted, size)
-            self._numbers[size, may_guess] = max(found, 0) if isinstance(found, int) else otherwise
-        if (number := self._numbers[size, may_guess]) is None:
-            raise _Unknown
-        return number
+            number = found if isinstance(found, int) else otherwise
+            if number is None:
+                raise _Unknown
+            self._numbers[size, may_guess] = number
+        return self._numbers[size, may_guess]

@@ -52,6 +52,8 @@ class Label(enum.Enum):
     TO_QDQ = enum.auto()
     # May compute in a float type with fewer digits, and then says so with `g.narrows_to`.
     FEWER_DIGITS = enum.auto()
+    # Writes the form that runtimes know and run as one kernel, so its many nodes are not called costly.
+    FUSED_AGAIN = enum.auto()
 
 
 class Declarations(TypedDict, total=False):

@@ -6,7 +6,7 @@ import math
 
 from onnxfix._toolkit.cases import F16, F32, Case, weights
 from onnxfix._toolkit.graph import dtypes
-from onnxfix._toolkit.rules import Builder, Condition, Outputs, Stage, Value, applies, lower, require
+from onnxfix._toolkit.rules import Builder, Condition, Label, Outputs, Stage, Value, applies, lower, require
 
 from ...idioms import along, dim, dims, reshape, reshape_like, widened
 
@@ -58,6 +58,7 @@ def layer_norm_statistics(g: Builder, x: Value, axis: int, epsilon: float, stash
     Case(F32(2, 3, 4, low=995, high=1005), weights(3, 4), axis=1),
     Case(F16(2, 8, low=-400, high=400), weights(8, dtype="float16"), weights(8, dtype="float16")),
     ignores=["stash_type"],
+    labels=[Label.FUSED_AGAIN],
 )
 def layer_norm(g: Builder, x: Value, scale: Value, b: Value | None, axis: int, epsilon: float) -> Value:
     """Subtract the mean, and divide by the standard deviation, in the form that runtimes fuse again."""
@@ -74,6 +75,7 @@ def layer_norm(g: Builder, x: Value, scale: Value, b: Value | None, axis: int, e
     Case(F32(2, 3, 4), weights(4)),
     Case(F16(2, 8, low=-400, high=400), weights(8, dtype="float16")),
     ignores=["stash_type"],
+    labels=[Label.FUSED_AGAIN],
 )
 def rms_norm(g: Builder, x: Value, scale: Value, axis: int, epsilon: float) -> Value:
     """Divide by the root of the mean square."""
