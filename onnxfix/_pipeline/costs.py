@@ -23,7 +23,9 @@ _MATTERS = 0.2
 def with_costs(attempt: Attempt) -> Attempt:
     """With a cost on each part that is costly and has not said so itself."""
     whole_time = functools.cache(lambda: _nanoseconds(attempt.original))
-    return replace(attempt, applied=[_with_costs(applied, whole_time) for applied in attempt.applied])
+    # A later pass may take back what folding or a rule has added.
+    has_grown = attempt.model.graph.weight_bytes > attempt.original.graph.weight_bytes + NOTICED_BYTES
+    return replace(attempt, applied=[_with_costs(applied, whole_time, has_grown) for applied in attempt.applied])
 
 
 def _nanoseconds(model: Model) -> float:
@@ -32,7 +34,7 @@ def _nanoseconds(model: Model) -> float:
     return sum(meter.nanoseconds([node]) or 0 for node in model.graph.all_nodes())
 
 
-def _with_costs(applied: Applied, whole_time: Callable[[], float]) -> Applied:
+def _with_costs(applied: Applied, whole_time: Callable[[], float], has_grown: bool) -> Applied:
     if applied.outcome.model.graph is applied.before.graph or applied.outcome.samples.renamed:
         return applied
     old = _Side(applied.before, applied.outcome.model, applied.parts)
@@ -40,7 +42,7 @@ def _with_costs(applied: Applied, whole_time: Callable[[], float]) -> Applied:
     parts = []
     for part in applied.parts:
         stated = {cost.burden for cost in part.caveats.costs}
-        found = (_slower(part, old, new, whole_time), _larger(part, old, new))
+        found = (_slower(part, old, new, whole_time), _larger(part, old, new) if has_grown else None)
         costs = tuple(cost for cost in found if cost and cost.burden not in stated)
         parts.append(replace(part, caveats=part.caveats | Caveats(costs=costs)))
     return replace(applied, outcome=replace(applied.outcome, parts=tuple(parts)))

@@ -23,6 +23,7 @@ from onnxfix._toolkit.numbers import Crashed
 from onnxfix._toolkit.passes import FOLDED_GROWTH_BYTES, SINGLE_FILE_BYTES, Context, Outcome, brief, counted
 from onnxfix._toolkit.targets import QUANTIZERS, node_objections
 
+from .broadcasts import leave_broadcasts_to_runtime
 from .no_ops import remove_identities
 from .simplify import run_onnxsim
 
@@ -42,7 +43,10 @@ def fold_constants(model: Model, context: Context) -> Outcome | None:
 
 
 def fold_after_lowering(model: Model, context: Context) -> Outcome | None:
-    """Fold the constants, and remove the Identity nodes, that lowering left behind."""
+    """Fold the constants, and remove the Identity nodes, that lowering left behind.
+
+    A large new constant that only repeats a smaller one becomes an Expand, where the target takes that.
+    """
     if model.graph is context.original.graph:
         return None
     outcome = Outcome(model)
@@ -50,6 +54,7 @@ def fold_after_lowering(model: Model, context: Context) -> Outcome | None:
         outcome = outcome.then(_fold(model, context, spared=model.graph.output_names))
     if "identity" not in context.skipped:
         outcome = outcome.then(remove_identities(outcome.model, context))
+    outcome = outcome.then(leave_broadcasts_to_runtime(outcome.model, context))
     return outcome if outcome.summary else None
 
 
