@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from onnxfix._graph.facts import Fact
@@ -34,14 +34,18 @@ class Step:
     is_output: bool = False
 
 
-def declared(name: str, shape: Sequence[int]) -> str:
-    return f"float{list(shape) if shape else ''} {name}"
+def declared(name: str, shape: Sequence[int | str], dtype: str = "float") -> str:
+    return f"{dtype}[{','.join(map(str, shape))}] {name}" if shape else f"{dtype} {name}"
 
 
-def example(steps: Sequence[Step]) -> str:
+def example(steps: Sequence[Step], dynamic_axes: Collection[int] = ()) -> str:
     reads = {name: shape for step in steps for name, shape in step.reads.items()}
     results = {step.result for step in steps}
-    inputs = ", ".join(declared(name, shape) for name, shape in reads.items() if name not in results)
+    inputs = ", ".join(
+        declared(name, [f"n{size}" if axis in dynamic_axes else size for axis, size in enumerate(shape)])
+        for name, shape in reads.items()
+        if name not in results
+    )
     outputs = ", ".join(step.result for step in steps if step.is_output or step.result not in reads)
     constants = ", ".join(constant for step in steps for constant in step.constants)
     nodes = "  ".join(step.nodes for step in steps)
@@ -87,9 +91,9 @@ class Draw(random.Random):
         self.step.nodes += f"{name} = {call}  "
         return name
 
-    def weight(self, shape: Sequence[int], values: object = None) -> str:
+    def weight(self, shape: Sequence[int], values: object = None, dtype: str = "float") -> str:
         name = self.name("w")
-        self.step.constants.append(declared(name, shape) + ("" if values is None else f" = {{{values}}}"))
+        self.step.constants.append(declared(name, shape, dtype) + ("" if values is None else f" = {{{values}}}"))
         return name
 
     def integers(self, values: int | Sequence[int]) -> str:
@@ -106,12 +110,16 @@ class Draw(random.Random):
 
 # Gives the call that computes a step's result from a tensor of some shape.
 Maker = Callable[[Draw, str, Shape], str]
-MAKERS: list[tuple[Maker, range]] = []
+# Each with the ranks that it takes.
+Makers = list[tuple[Maker, range]]
+MAKERS: Makers = []
 
 
-def maker(lowest_rank: int, highest_rank: int = HIGHEST_RANK, times: int = 1) -> Callable[[Maker], Maker]:
+def maker(
+    lowest_rank: int, highest_rank: int = HIGHEST_RANK, times: int = 1, among: Makers = MAKERS
+) -> Callable[[Maker], Maker]:
     def register(function: Maker) -> Maker:
-        MAKERS.extend([(function, range(lowest_rank, highest_rank + 1))] * times)
+        among.extend([(function, range(lowest_rank, highest_rank + 1))] * times)
         return function
 
     return register
@@ -284,18 +292,22 @@ def padding(draw: Draw, x: str, shape: Shape) -> str:
 
 
 def steps_of(seed: int, count: int) -> list[Step]:
-    """Most steps go on from the one before. A few start further back, or are outputs although they are read."""
     draw = Draw(seed)
     sizes = draw.choices(SIZES, k=draw.choice(RANKS))
     if len(sizes) > 1 and draw.chance(0.6):
         sizes[0] = 1
-    draw.tensors["x"] = tuple(sizes)
+    return steps_from(draw, tuple(sizes), MAKERS, count)
+
+
+def steps_from(draw: Draw, first: Shape, makers: Makers, count: int) -> list[Step]:
+    """Most steps go on from the one before. A few start further back, or are outputs although they are read."""
+    draw.tensors["x"] = first
     steps: list[Step] = []
     while len(steps) < count:
         names = list(draw.tensors)
         x = names[-1] if draw.chance(0.8) else draw.choice(names)
         shape = draw.tensors[x]
-        make = draw.choice([function for function, ranks in MAKERS if len(shape) in ranks])
+        make = draw.choice([function for function, ranks in makers if len(shape) in ranks])
         draw.step = step = Step(draw.name("y"), reads={x: shape}, is_output=draw.chance(0.08))
         call = make(draw, x, shape)
         step.nodes += f"{step.result} = {call}"

@@ -81,9 +81,11 @@ def contradictions(name: str, python: str | None = None, only: str = "") -> Iter
 
 
 def repair_of(name: str, text: str, is_checked: bool = False) -> onnx.ModelProto | None:
-    """None if onnxfix refuses the example, or removes an output."""
+    """None if onnxfix refuses the example, or removes an output. A target that needs static sizes gets the sample's."""
+    example = examples.build(text)
+    shapes = {port: value.shape for port, value in example.inputs.items() if catalogue.resolve(name).static_sizes}
     try:
-        result = apply_passes(examples.build(text).model, name, no_verify=not is_checked, no_confirm=True)
+        result = apply_passes(example.model, name, fix_shape=shapes or None, no_verify=not is_checked, no_confirm=True)
     except UnsupportedError:
         return None
     return None if result.report["removed_outputs"] else result.model
