@@ -44,6 +44,12 @@ def unfuse_by_product(g: Builder) -> Outputs:
     return _behind(g, lambda x: times_minus_one_twice(g, x))
 
 
+@lower("*", _PAIR, stage=Stage.BARRIER, ignores="*", priority=5)
+def unfuse_behind_constant(g: Builder) -> Outputs:
+    """Take -1 * Neg(x) of the computed operands, for a runtime that looks back along the first input of each node."""
+    return _behind(g, lambda x: g.Mul(-1, g.Neg(x)) if x.fact.dtype in dtypes.FLOATS | dtypes.SIGNED else None)
+
+
 @lower("*", _PAIR, stage=Stage.BARRIER, ignores="*")
 def unfuse_by_maximum(g: Builder) -> Outputs:
     """Take Max(x, x) of the computed operands, so that a runtime cannot fuse this node with those before it."""
