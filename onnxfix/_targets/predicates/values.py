@@ -36,6 +36,7 @@ _PASSING_BYTES = frozenset(
 _KERNELS_OF_THEIR_OWN = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Softmax", "Transpose"})
 _KEEPING_NAN = op_classes.ELEMENTWISE | op_classes.COPY | op_classes.REDUCTIONS
 _SCALING = frozenset({"Add", "Div", "Mul", "Sub"})
+_CLAMP = Pattern.parse("Clip(x, ...) | Min(Max(x, constant(a)), constant(b)) | Max(Min(x, constant(a)), constant(b))")
 
 
 def bytes_behind(name: str, facts: Mapping[str, Fact], producer_of: Callable[[str], Node | None]) -> list[Fact]:
@@ -90,6 +91,16 @@ def uint8_times_full_int8(node: Subject) -> bool:
 def bytes_times_uint8(node: Subject) -> bool:
     """A product of quantized tensors whose second factor is uint8."""
     return any(fact.dtype == dtypes.UINT8 for fact in _factors(node))
+
+
+@predicate(is_fused=True)
+def clamps_bytes(node: Subject) -> bool:
+    """A Clip, or Max and Min with constants, of a dequantized tensor. Its result is not only quantized again."""
+    readers = {reader.kind for reader in node.index.readers(node.node.result)}
+    if readers == {"QuantizeLinear"} and not node.index.is_output(node.node.result):
+        return False
+    behind = (bytes_behind(match.tensors["x"], node.facts, node.index.producer) for match in node.matches(_CLAMP))
+    return dtypes.is_floating(node.output().dtype) and any(behind)
 
 
 @predicate()

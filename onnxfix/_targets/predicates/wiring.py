@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from onnxfix._graph.op_classes import RESHAPES
 from onnxfix._graph.patterns import Pattern
 from onnxfix._targets.predicates.registry import predicate
@@ -12,6 +14,16 @@ _VIEWS = (RESHAPES - {"Identity"}) | {"Concat"}
 _BY_A_SUM = Pattern.parse("_(dividend, ReduceSum(summed, ...))")
 _RESHAPED = Pattern.parse("_(Reshape(source, ...), ...)")
 _GROUP_NORM = Pattern.fed_by(["Mul", "Reshape", "InstanceNormalization", "Reshape"])
+
+
+def source_of(node: Subject, name: str, passing: Collection[str]) -> Subject | None:
+    """The node that computes a tensor, behind those of these operators that have one computed input."""
+    while producer := node.index.producer(name):
+        computed = [each for each in producer.inputs if each and not node.facts[each].stored]
+        if producer.kind not in passing or len(computed) != 1:
+            return Subject(producer, node.facts, node.index)
+        (name,) = computed
+    return None
 
 
 @predicate()
