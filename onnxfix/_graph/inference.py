@@ -17,6 +17,7 @@ from onnxfix._graph.contrib_results import contrib_results
 from onnxfix._graph.facts import UNKNOWN, Fact, either
 from onnxfix._graph.ir import Graph, Model, Node, Port
 from onnxfix._graph.operands import Operands
+from onnxfix._graph.plugin_results import plugin_results
 from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim
 from onnxfix._graph.writing import write_node
@@ -122,7 +123,8 @@ class Facts(dict[str, Fact]):
     def _results(self, node: Node, limit: int) -> Sequence[Fact]:
         schema = schemas.of(node)
         if schema is None:
-            return contrib_results(Operands(node, self))[: len(node.outputs)]
+            operands = Operands(node, self)
+            return (plugin_results(operands) or contrib_results(operands))[: len(node.outputs)]
         if node.kind in ("If", "Loop", "Scan") and not schema.misfit(node) and node.bodies:
             return {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op](node)
         if node.bodies:

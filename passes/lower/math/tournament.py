@@ -46,11 +46,11 @@ def _best_of(g: Builder, keys: Value, places: Value, k: int) -> Value:
     return g.ReduceSum(is_nth.cast(FLOAT) * place, [2], keepdims=0)
 
 
-def _picked(g: Builder, table: Value, places: Value) -> Value:
+def picked(g: Builder, table: Value, places: Value) -> Value:
     """From [rows, length, width] and places as [rows, k], the entries as [rows, k, width]."""
-    if table.shape[0] == 1:
-        return g.Gather(reshape(g, table, *table.sizes[1:]), places.cast(INT32), axis=0)
     rows, length, width = dims(g, table)
+    if table.shape[0] == 1:
+        return g.Gather(reshape(g, table, length, width), places.cast(INT32), axis=0)
     firsts = g.Unsqueeze(g.Range(0, g.Squeeze(rows, [0]), 1) * length, [1])
     return g.Gather(reshape(g, table, rows * length, width), places.cast(INT64) + firsts, axis=0)
 
@@ -70,7 +70,7 @@ def _winners(g: Builder, keys: Value, k: int) -> Value:
     table = reshape(g, keys, rows, (length + spare) // run, run)
     best_runs = _winners(g, g.ReduceMax(table, [2], keepdims=0), k)
     places = g.Unsqueeze(best_runs, [2]) * run + np.arange(run, dtype=np.float32).reshape(1, 1, run)
-    return _best_of(g, reshape(g, _picked(g, table, best_runs), rows, k * run), reshape(g, places, rows, k * run), k)
+    return _best_of(g, reshape(g, picked(g, table, best_runs), rows, k * run), reshape(g, places, rows, k * run), k)
 
 
 @lower(
@@ -120,5 +120,5 @@ def top_k_by_comparison(g: Builder, x: Value, k: int, axis: int, largest: int) -
     table = reshape(g, x, rows, length)
     keys = table if x.dtype == dtypes.DOUBLE else table.cast(FLOAT)
     places = _winners(g, keys if largest else -keys, k)
-    results = _picked(g, g.Unsqueeze(table, [2]), places), places.cast(INT64)
+    results = picked(g, g.Unsqueeze(table, [2]), places), places.cast(INT64)
     return [move_axis(g, reshape(g, each, *others, k), -1, axis) for each in results]
