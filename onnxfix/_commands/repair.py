@@ -28,6 +28,7 @@ from onnxfix._pipeline.attempt import Attempt, tolerance_for
 from onnxfix._pipeline.blocker_cut import cut_before_blockers
 from onnxfix._pipeline.blockers import Trial, dry_run, remaining_blockers, require_valid
 from onnxfix._pipeline.contract import Context, built_in
+from onnxfix._pipeline.costs import with_costs
 from onnxfix._pipeline.edit_contract import EditBlocked
 from onnxfix._pipeline.options import Options, PathOption
 from onnxfix._pipeline.origin import origins
@@ -36,6 +37,7 @@ from onnxfix._pipeline.rest import Rest, check_in_a_row, rest_of
 from onnxfix._pipeline.runner import run_passes
 from onnxfix._pipeline.selection import plan
 from onnxfix._report import outputs as report_outputs
+from onnxfix._report.cost import Stored, describe_cost
 from onnxfix._report.record import Record, describe_remedy
 from onnxfix._report.text import blockers_text
 from onnxfix._report.usage import short_usage, usage
@@ -83,6 +85,7 @@ class Job:
         progress.stage("reading the model")
         self.loaded = load(source)
         name = "" if isinstance(source, ModelProto) else os.fspath(source)
+        self._source = Stored.loaded(self.loaded, name)
         self.files = UsedFiles(name, self.loaded, self.target, options)
         self.record = Record(name, self.target, self.loaded, self._library.repair_name)
         self._original: Original | None = None
@@ -190,8 +193,9 @@ class Job:
 
         def accept(path: Path | None) -> None:
             require_unchanged(self.loaded)
-            saved = load(path) if path and self._checker else model
+            saved = load(path) if path else model
             self._check_result(saved)
+            self._state_cost(Stored.loaded(saved, path))
             self._describe_use(model)
             if record.rest:
                 self._save_rest(record.rest, saved)
@@ -343,6 +347,13 @@ class Job:
             suspects = [each.planned.pass_.name for each in self._attempt.applied if each.planned.is_users]
             after = f" after {', '.join(suspects)}" if suspects else ""
             raise VerificationError(f"The whole model differs from the original{after}: {verdict.reason}.")
+
+    def _state_cost(self, result: Stored) -> None:
+        record = self.record
+        assert record.whole
+        original = Stored(self.original.model) if record.edits else self._source
+        record.attempt = with_costs(self._attempt)
+        record.cost = describe_cost(original, result, self._attempt.samples, self._checker, record.whole)
 
     def _use(self) -> Use:
         """How the result of the last attempt is to be built."""

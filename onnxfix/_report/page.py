@@ -6,6 +6,7 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from onnxfix._report.cost_text import cost_rows
 from onnxfix._report.drawing import drawing
 from onnxfix._report.faults import confirmation_sentences, fault_sentences
 from onnxfix._report.placement import placement_sentence
@@ -146,6 +147,10 @@ def _interface(report: Report) -> str:
     return "<h2>Interface</h2>" + _table(("", "Before", "After"), rows)
 
 
+def _cost(report: Report) -> str:
+    return "<h2>Cost</h2>" + _table(("", "Before", "After"), cost_rows(report["cost"])) if report["cost"] else ""
+
+
 def _is_input(name: str, model: Report | None) -> bool:
     return model is not None and any(port["name"] == name for port in model["inputs"])
 
@@ -185,6 +190,7 @@ def page(report: Report) -> str:
 {_blockers(report)}
 {_placement(report)}
 {_interface(report)}
+{_cost(report)}
 {_passes(report)}
 {usage}
 {_examples(report)}

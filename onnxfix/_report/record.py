@@ -51,6 +51,7 @@ class Record:
     confirmation: Confirmation | None = None
     unconfirmed: Unconfirmed | None = None
     sample_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    cost: dict[str, Any] | None = None
     remedy: dict[str, Any] | None = None
     rest: Rest | None = None
     rest_path: str = ""
@@ -87,6 +88,7 @@ class Record:
             "target": describe_target(self.target) | {"oldest_release": result and self.oldest_release},
             "before": describe_model(self.loaded),
             "after": result and describe_model(result),
+            "cost": result and self.cost,
             "repaired_first": bool(self.repairs),
             "passes": list(self._entries(attempt)),
             "check": self.whole and _whole_verdict(self.whole),

@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from onnxfix._report.cost_text import cost_sentence
 from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
 from onnxfix._report.placement import placement_sentence
 from onnxfix._support.wording import counted, first_few
@@ -197,6 +198,7 @@ def summary_text(report: Report, colour: bool = False) -> str:
     lines = [_painted(_heading(report), "strong", colour), ""]
     lines += [*_pass_lines(report, colour), ""]
     lines += [*_interface_lines(report), ""]
+    lines.append(wrapped(cost_sentence(report["cost"]), "Cost: "))
     lines += _fault_lines(report)
     lines += [wrapped(note, "Unchecked: ") for note in unchecked_notes(report)]
     lines += [wrapped(note, "Condition: ") for note in condition_notes(report)]
