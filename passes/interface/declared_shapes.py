@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import Graph, Model, Port, facts_of, map_graphs, shapes_clash
+from onnxfix._toolkit.graph import Graph, Model, Namer, Port, facts_of, map_graphs, shapes_clash
 from onnxfix._toolkit.passes import Context, Interface, Outcome, first_few
 from onnxfix._toolkit.targets import misleading_size_names
 
@@ -59,6 +60,45 @@ def unname_sizes(model: Model, context: Context) -> Outcome | None:
 
     names = first_few([repr(name) for name in sorted(misleading)])
     return Outcome(model.with_graph(map_graphs(model.graph, unname)), f"took the names {names} off dynamic sizes")
+
+
+def untie_branch_sizes(model: Model, context: Context) -> Outcome | None:
+    """A merged decoder gets an empty cache for the branch that is not taken, whatever the names of its sizes say."""
+    if not context.target.ties_sizes_by_name or not context.allows(Interface.RESIZE):
+        return None
+    graph = model.graph
+    branches = _branches_that_read(graph)
+    namer = Namer(size for port in graph.inputs for size in port.fact.shape or () if isinstance(size, str))
+    # For each name of a size, its name in the inputs of each branch. The first of those keeps it.
+    names: dict[str, dict[Graph | None, str]] = collections.defaultdict(dict)
+
+    def untied(size: int | str | None, branch: Graph | None) -> int | str | None:
+        if isinstance(size, str) and branch not in names[size]:
+            names[size][branch] = namer.fresh(size) if names[size] else size
+        return names[size][branch] if isinstance(size, str) else size
+
+    def redeclared(port: Port) -> Port:
+        if not port.fact.shape:
+            return port
+        batch, *others = port.fact.shape
+        shape = (batch, *(untied(size, branches.get(port.name)) for size in others))
+        return replace(port, fact=replace(port.fact, shape=shape))
+
+    inputs = tuple(map(redeclared, graph.inputs))
+    if not (split := [name for name, by_branch in names.items() if len(by_branch) > 1]):
+        return None
+    summary = f"gave {first_few(split)} another name in the inputs of a branch"
+    return Outcome(model.with_graph(replace(graph, inputs=inputs)), summary)
+
+
+def _branches_that_read(graph: Graph) -> dict[str, Graph | None]:
+    """For each tensor, the branch of an If that alone reads it, if there is one."""
+    found: dict[str, Graph | None] = dict.fromkeys(graph.output_names)
+    for node in graph.nodes:
+        found |= dict.fromkeys(node.inputs if node.kind == "If" else node.reads)
+        for branch in node.bodies.values() if node.kind == "If" else ():
+            found |= {name: None if name in found else branch for name in branch.free_names}
+    return found
 
 
 def list_inner_types(model: Model, context: Context) -> Outcome | None:

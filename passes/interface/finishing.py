@@ -7,7 +7,13 @@ from onnxfix._toolkit.passes import Context, Outcome
 from onnxfix._toolkit.targets import cautions
 
 from .computed_outputs import compute_outputs
-from .declared_shapes import correct_output_sizes, declare_fixed_sizes, list_inner_types, unname_sizes
+from .declared_shapes import (
+    correct_output_sizes,
+    declare_fixed_sizes,
+    list_inner_types,
+    unname_sizes,
+    untie_branch_sizes,
+)
 from .file_format import list_domains, list_weights, place_weights, set_ir_version
 from .wiring import copy_shared_constants, read_every_input
 
@@ -22,6 +28,7 @@ def finish(model: Model, context: Context) -> Outcome | None:
         correct_output_sizes,
         declare_fixed_sizes,
         unname_sizes,
+        untie_branch_sizes,
         set_ir_version,
         list_weights,
         place_weights,
