@@ -17,12 +17,17 @@ os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
 
 
 def settle_batch_norms(module: Any, images: Any) -> None:
-    """With random weights and fresh statistics, values fade or swell from layer to layer, and hide a wrong rewrite."""
+    """With random weights and fresh statistics, values fade or swell from layer to layer, and hide a wrong rewrite.
+
+    With PyTorch's first scale and shift, the network would then magnify rounding thousands of times.
+    """
     import torch
 
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
+            torch.nn.init.constant_(layer.weight, 0.5)
+            torch.nn.init.constant_(layer.bias, 0.5)
     with torch.no_grad():
         module.train()(images)
     module.eval()
@@ -51,7 +56,8 @@ def yolo(name: str, path: Path, side: int = 640, **settings: Any) -> None:
     # The scores start so low that no box would reach NMS.
     head = model.model.model[-1]
     for branch in (*head.cv3, *getattr(head, "one2one_cv3", ())):
-        torch.nn.init.constant_(branch[-1].bias, -2.6)
+        torch.nn.init.normal_(branch[-1].weight, std=0.2)
+        torch.nn.init.constant_(branch[-1].bias, -4.5)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         path.write_bytes(Path(model.export(format="onnx", imgsz=side, simplify=False, **settings)).read_bytes())
 
