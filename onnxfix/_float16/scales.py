@@ -31,8 +31,8 @@ _MOST_COORDINATES = 4
 _SATURATED = {"Exp": 30, "Sigmoid": 1000, "Softmax": 1000, "LogSoftmax": 1000, "Tanh": 1000, "HardSigmoid": 1000}
 _LOUD_LAYER = 8192
 _LOUD_OUTPUT = 1000
-# Layers this far out have run away, even if a normalization at the end hides that.
-_RUNAWAY_LAYER = 2**30
+# Products this far out have run away, even if a normalization at the end hides that.
+_RUNAWAY = 2**30
 # A front end of fewer layers, such as a Fourier transform, is as loud as its input.
 _DEEP = 3
 _GROWTH = 16
@@ -115,10 +115,11 @@ def is_ruled_out(model: Model, names: list[str], usual: Ranges, scaled: Ranges) 
     squashing = (node for node in model.graph.all_nodes() if node.kind in _SATURATED and node.inputs[0] in learned)
     if any(passes(node.inputs[0], _SATURATED[node.kind]) for node in squashing):
         return True
-    if sum(passes(node.result, _RUNAWAY_LAYER) for node in layers) >= _DEEP:
-        return True
     is_likely = any(_AUDIO_NAMES.search(name.lower()) or not _is_waveform(facts_of(model)[name]) for name in names)
     loud = sum(passes(node.result, _LOUD_LAYER) for node in layers)
+    products = (node for node in model.graph.all_nodes() if node.kind in SUMS_OF_PRODUCTS)
+    if min(loud, sum(passes(node.result, _RUNAWAY) for node in products)) >= _DEEP:
+        return True
     return loud >= (_DEEP if is_likely else 1) and any(passes(name, _LOUD_OUTPUT) for name in learned & {*outputs})
 
 
