@@ -8,21 +8,20 @@ import numpy as np
 
 from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, const, weights
 from onnxfix._toolkit.graph import dtypes
-from onnxfix._toolkit.rules import Builder, Condition, Outputs, Stage, Value, applies, lower, require
+from onnxfix._toolkit.rules import Builder, Condition, Label, Outputs, Stage, Value, applies, lower, require
 from onnxfix._toolkit.targets import LARGEST_EXPONENT
 
 from ...idioms import along, arange, clip_bounds, concat, dim, widened
 
 
-@lower("Gelu", Case(F32(2, 3)), Case(F16(2, 3), approximate="tanh"), priority=10)
+@lower("Gelu", Case(F32(2, 3)), Case(F16(2, 3), approximate="tanh"), priority=10, labels=[Label.FUSED_AGAIN])
 def gelu(g: Builder, x: Value, approximate: str) -> Value:
-    """The formula with Erf, or with Tanh where the node asks for that."""
+    """The formula with Erf, or with Tanh where the node asks for that, in the form that runtimes fuse again."""
     y = widened(x)
     if approximate == "tanh":
-        gate = g.Tanh((y + y * y * y * 0.044715) * math.sqrt(2 / math.pi))
-    else:
-        gate = g.Erf(y / math.sqrt(2))
-    return (y * (gate + 1) * 0.5).cast(x.dtype)
+        cubic = y + g.Pow(y, g.const(3, y.dtype)) * 0.044715
+        return (y * 0.5 * (g.Tanh(cubic * math.sqrt(2 / math.pi)) + 1)).cast(x.dtype)
+    return (y * (g.Erf(y / math.sqrt(2)) + 1) * 0.5).cast(x.dtype)
 
 
 @lower("HardSwish", Case(F32(2, 3, low=-5, high=5)), priority=10)
