@@ -44,7 +44,7 @@ def legalize_for_target(model: Model, context: Context) -> Outcome | None:
     start = carried or Outcome(model)
     result = _in_best_opset(start.model, goal, context)
     if not result.uniform:
-        result = in_one_opset(result, start.model, goal)
+        result = _in_one_opset(result, start.model, goal)
     corrected = None
     if minds_types and not start.blockers:
         result.blockers += integers.broken_conditions(start.model, result.rewrites, context)
@@ -86,7 +86,7 @@ def _goal(model: Model, context: Context) -> Goal:
     return goal
 
 
-def in_one_opset(mixed: Legalized, start: Model, goal: Goal) -> Legalized:
+def _in_one_opset(mixed: Legalized, start: Model, goal: Goal) -> Legalized:
     """Blocked nodes stay in the old opset. Convert them as they are, or else leave the whole model there."""
     rest = legalize(mixed.model, Goal(mixed.model.opset, catalogue.resolve(None), goal.allowed_ops))
     if rest.uniform:

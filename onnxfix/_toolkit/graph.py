@@ -44,13 +44,14 @@ from onnxfix._graph.op_classes import (
     SELECT,
     SHAPE_READERS,
     SIZED_BY_VALUES,
+    SUMS_OF_PRODUCTS,
     UNARY,
     Operators,
     operators,
 )
 from onnxfix._graph.operands import MOVED, Operands
 from onnxfix._graph.reading import copy_without, read_model, standard_domain
-from onnxfix._graph.shape_tensors import size_operands
+from onnxfix._graph.shape_tensors import reads_data, size_operands
 from onnxfix._graph.shapes import listed, zero_hazards
 from onnxfix._graph.sizes import Size
 from onnxfix._graph.symbolic import Dim, Shape, declared_size
@@ -77,7 +78,7 @@ __all__ = [
     "SELECT",
     "SHAPE_READERS",
     "SIZED_BY_VALUES",
-    "UINT8",
+    "SUMS_OF_PRODUCTS", "UINT8",
     "UINT16",
     "UINT32",
     "UNARY",
@@ -111,7 +112,7 @@ __all__ = [
     "prune",
     "prune_orphans",
     "read_model",
-    "read_names",
+    "read_names", "reads_data",
     "rename",
     "rename_clear",
     "rename_node",

@@ -78,7 +78,9 @@ def _computed_in(g: Builder, choices: tuple[int, ...], rank: int) -> Outputs:
         x, low, high = [*operands, None, None][:3]
         assert x
         operands = [x, *clip_bounds(g, x, low, high)]  # The default bounds depend on the type.
-    fixed = [len(schema.input(index).dtypes) == 1 for index in range(len(operands))]
+    # Indices stay integers where the data, of the same type, become floats.
+    taken = [schema.input(index).dtypes for index in range(len(operands))]
+    fixed = [len(each) == 1 or (new in dtypes.FLOATS and each == {INT32, INT64}) for each in taken]
     chosen = [bool(value and value.fact.dtype == old and not fixed[i]) for i, value in enumerate(operands)]
     applies(any(chosen) and all(new in schema.input(i).dtypes for i, is_chosen in enumerate(chosen) if is_chosen))
     inputs = [
