@@ -26,6 +26,7 @@ PACKAGES = {
     "openvino": _Package("openvino", "openvino", "2026.5"),
     "rknn": _Package("rknn", "rknn_toolkit2", "2.5"),
     "tvm": _Package("tvm", "apache_tvm", "0.27"),
+    "webgpu": _Package("onnxruntime_ep_webgpu", "onnxruntime_ep_webgpu", "0.5"),
 }
 
 

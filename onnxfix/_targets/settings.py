@@ -35,7 +35,11 @@ PLACEHOLDERS = (
     "arguments",
     "input_names",
     "output_names",
+    "external_data",
     "name",
+    "key",
+    "type",
+    "shape",
 )
 
 
@@ -147,7 +151,9 @@ def _readers(cls: type, **special: Reader) -> dict[str, Reader]:
     return {name: special.get(name) or _BY_ANNOTATION[annotations[name]] for name in stated}
 
 
-SETTINGS = _readers(Target, operators=name_list, usage=_plain(dict), restrictions=_plain(list))
+SETTINGS = _readers(
+    Target, operators=name_list, accelerated_operators=name_list, usage=_plain(dict), restrictions=_plain(list)
+)
 SETTINGS |= dict.fromkeys(("add_operators", "remove_operators", "remove_restrictions"), name_list)
 USAGE_KEYS = _readers(Usage)
 REMARKS = _readers(Restriction, message=_one_or_more_texts)
@@ -182,6 +188,9 @@ def applied(target: Target, settings: Mapping[str, Any]) -> Target:
     added = [restriction_of(row, operators or ()) for row in changes.get("restrictions", ())]
     changes["operators"] = operators
     changes["restrictions"] = (*_kept(target.restrictions, changes.get("remove_restrictions", ())), *added)
+    if (names := changes.get("accelerated_operators")) is not None:
+        names = _operators("accelerated_operators", list(names), operators or ())
+        changes["accelerated_operators"] = None if "*" in names else frozenset(names)
     if changes.get("accelerated_operators") is not None or any(each.falls_back for each in added):
         changes["accelerator"] = changes.get("accelerator") or target.accelerator or "accelerator"
     changes["usage"] = _usage(target.usage, changes.get("usage", {}))

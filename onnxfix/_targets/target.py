@@ -50,6 +50,7 @@ class Language(enum.Enum):
 
     SHELL = "shell"
     PYTHON = "python"
+    JAVASCRIPT = "javascript"
 
 
 @dataclass(frozen=True)

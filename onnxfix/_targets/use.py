@@ -28,6 +28,8 @@ class Use:
     fp16: bool = False
     # The names of the nodes that must then stay in float32.
     kept: Sequence[str] = ()
+    # The files of weights beside the model.
+    data_files: Sequence[str] = ()
 
     def templates(self, target: Target, model: Model) -> list[str]:
         """The parts of the target's usage that apply."""

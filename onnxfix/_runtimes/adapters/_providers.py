@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any, Dict, Iterator, List, Optional
 
-from onnxfix._runtimes.protocol import CpuNode, Placement, Request, Trouble
+from onnxfix._runtimes.protocol import CpuNode, Placement, Request
 
 _CPU = "CPUExecutionProvider"
 
@@ -29,7 +29,7 @@ def run_on_provider(
     onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == name]
     if not devices:
-        raise Trouble(f"{name} finds no device")
+        raise RuntimeError(f"{name} finds no device")
     options = onnxruntime.SessionOptions()
     options.add_provider_for_devices(devices[:1], provider_options)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
