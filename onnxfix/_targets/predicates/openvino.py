@@ -1,7 +1,8 @@
-"""Predicates on runs of nodes that OpenVINO fuses, also across the Reshapes and negations between them."""
+"""Predicates that OpenVINO's restrictions need. It fuses nodes also across Reshapes and negations."""
 
 from __future__ import annotations
 
+from onnxfix._graph.edits import read_names
 from onnxfix._graph.op_classes import RESHAPES
 from onnxfix._targets.predicates.registry import predicate
 from onnxfix._targets.predicates.wiring import source_of
@@ -30,3 +31,16 @@ def weights_scaled_along_the_sum(node: Subject) -> bool:
         return False
     has_many_scales = source.input(1).rank == 1 and source.input(1).shape != (1,)
     return has_many_scales and source.input(0).rank == 2 and source.get("axis", 1) % 2 == int(is_transposed)
+
+
+@predicate()
+def body_reads_more_or_less(node: Subject) -> bool:
+    """The body of a Scan reads a constant, a tensor from outside, or not each of its own inputs."""
+    body = node.node.attrs["body"]
+    return bool(body.free_names or body.constants) or not read_names(body) >= set(body.input_names)
+
+
+@predicate()
+def inverse_is_unread(node: Subject) -> bool:
+    """Nothing reads the third result of a Unique."""
+    return not any(name and node.index.is_read(name) for name in node.node.outputs[2:3])
