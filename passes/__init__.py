@@ -76,7 +76,7 @@ _PIPELINE = (
         runs_rules=True,
         avoids_failures=True,
     ),
-    Pass("placement", keep_on_accelerator, avoids_failures=True),
+    Pass("placement", keep_on_accelerator, Interface.RETYPE, avoids_failures=True),
     Pass("tidy", fold_after_lowering, avoids_failures=True),
     Pass(
         "float16",

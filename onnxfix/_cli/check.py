@@ -15,7 +15,7 @@ from onnxfix._cli.config import settings_of, with_settings
 from onnxfix._cli.running import show, working
 from onnxfix._commands.check import NOT_RUN_IN_FLOAT16, Readiness, overview, survey
 from onnxfix._pipeline.options import Options
-from onnxfix._report.placement import gain_sentence
+from onnxfix._report.placement_text import gain_sentence
 from onnxfix._report.record import FORMAT_VERSION
 from onnxfix._report.text import by_cause, cause_lines, placement_lines, printable, table, wrapped
 from onnxfix._support.errors import InputError, OnnxFixError, memory_guard

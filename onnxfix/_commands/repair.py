@@ -196,7 +196,7 @@ class Job:
             saved = load(path) if path else model
             self._check_result(saved)
             self._state_cost(Stored.loaded(saved, path))
-            self._describe_use(model)
+            self._describe_use(model, path)
             if record.rest:
                 self._save_rest(record.rest, saved)
             else:
@@ -361,12 +361,14 @@ class Job:
         kept = [name for applied in self._attempt.applied for name in applied.outcome.evidence.kept_in_float32]
         return Use(ranges, self.options.fp16 and not self.options.to_fp16, kept)
 
-    def _describe_use(self, model: Model) -> None:
+    def _describe_use(self, model: Model, staged: Path | None) -> None:
         """Which releases take the result, and the command that loads it."""
         record = self.record
         path = record.output or "model.onnx"
-        record.usage = usage(self.target, model, path, self._use())
-        record.short_usage = short_usage(self.target, model, path, self._use())
+        data_files = [each.name for each in staged.parent.iterdir() if each != staged] if staged else []
+        use = replace(self._use(), data_files=data_files)
+        record.usage = usage(self.target, model, path, use)
+        record.short_usage = short_usage(self.target, model, path, use)
         if not record.blockers:
             record.oldest_release = catalogue.oldest_release(
                 self.target, lambda release: not any(problems(release, model, self.options.allow_op))

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxfix._report.cost_text import cost_rows
 from onnxfix._report.drawing import drawing
 from onnxfix._report.faults import confirmation_sentences, fault_sentences
-from onnxfix._report.placement import placement_sentence
+from onnxfix._report.placement_text import placement_sentence
 from onnxfix._report.text import (
     Report,
     by_cause,

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from onnxfix._graph.ir import Model
-from onnxfix._support.wording import counted, tally
 from onnxfix._targets.objections import Problem
 from onnxfix._targets.placement import fallbacks, partitions
 from onnxfix._targets.target import Target
@@ -40,29 +39,3 @@ def _as_placed(target: Target, placed: Placed, expected: Mapping[str, Problem]) 
     own = [expected.get(node.result) or Problem.at(node, why(said, "it")) for node, said in placed.on_cpu.items()]
     made = [Problem(each.name, each.op, why(each.reason, "this node of its own making")) for each in placed.unmatched]
     return own + made
-
-
-def placement_sentence(placement: Mapping[str, Any]) -> str:
-    """It ends in a colon if the nodes are to follow."""
-    accelerator = placement["accelerator"]
-    source = "as the runtime reports" if placement["source"] == "runtime" else "by the target's rules"
-    count = len(placement["nodes"])
-    if not count:
-        return f"All but arithmetic on shapes runs on the {accelerator}, {source}."
-    fall = "1 node falls" if count == 1 else f"{count} nodes fall"
-    left = f"The {accelerator} runs the rest in {counted(placement['partitions'], 'partition')}"
-    if not placement["partitions"]:
-        left = f"Nothing runs on the {accelerator}"
-    return f"{fall} back to the CPU, {source}. {left}:"
-
-
-def gain_sentence(before: Mapping[str, Any] | None, after: Mapping[str, Any] | None) -> str | None:
-    """For `check`: what a repair would leave to the CPU, if that is other nodes."""
-    if (
-        not before
-        or not after
-        or [each["node"] for each in before["nodes"]] == [each["node"] for each in after["nodes"]]
-    ):
-        return None
-    left = tally(each["operator"] for each in after["nodes"]) or "nothing"
-    return f"After a repair, {left} would fall back."

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxfix._report.cost_text import cost_sentence
 from onnxfix._report.faults import confirmation_sentences, confirming_line, fault_sentences
-from onnxfix._report.placement import placement_sentence
+from onnxfix._report.placement_text import placement_sentence
 from onnxfix._support.wording import counted, first_few
 
 Report = Mapping[str, Any]

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from string import Template
 
 from onnxfix._graph.ir import Model, Port
+from onnxfix._report.javascript import javascript_usage
 from onnxfix._report.profiles import profile, profile_for_bash
 from onnxfix._support.wording import first_few
 from onnxfix._targets.target import Language, Target, Usage
@@ -24,6 +25,8 @@ def usage(target: Target, model: Model, path: str, use: Use, is_short: bool = Fa
     stated = target.usage
     if not stated.text:
         return None
+    if stated.language is Language.JAVASCRIPT:
+        return javascript_usage(target, model, path, use, is_short)
     paths = {"model": path, "stem": os.path.splitext(path)[0]}
     if stated.language is Language.SHELL:
         return _shell(target, model, use, paths, is_short and os.name == "posix")

@@ -26,3 +26,7 @@ def test_a_plain_repair_imports_only_what_it_uses(tmp_path):
         "onnxfix.passes.sizes.data_dependent.flow",
     }
     assert not unused & imported
+
+
+def test_the_help_and_explain_import_no_numpy():
+    assert "numpy" not in imported_by("explain", "Unsupported model IR version: 11") | imported_by("targets", "--help")
