@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from onnxfix._files import wire
 from onnxfix._graph.ir import Model
@@ -214,10 +214,17 @@ def _write_single(model: Model, staged: Path) -> None:
         head = tensor.header(name).SerializeToString() + wire.sized_field(wire.TENSOR_RAW_DATA, _length(raw))
         pieces += [wire.sized_field(wire.GRAPH_INITIALIZER, len(head) + _length(raw)) + head, raw]
     proto.ClearField("graph")
+    # The fields stay in protobuf's order: OpenVINO takes a file for ONNX only if its first three are all different.
+    front = {field.name: value for field, value in proto.ListFields() if field.number < wire.MODEL_GRAPH}
+    for name in front:
+        proto.ClearField(name)
     with open(staged, "wb") as file:
-        file.write(proto.SerializeToString() + wire.sized_field(wire.MODEL_GRAPH, sum(map(_length, pieces))))
+        file.write(
+            ModelProto(**front).SerializeToString() + wire.sized_field(wire.MODEL_GRAPH, sum(map(_length, pieces)))
+        )
         for piece in pieces:
             file.writelines(_chunks(piece))
+        file.write(proto.SerializeToString())
         _finish(file)
 
 
