@@ -139,6 +139,7 @@ def _by_head(g: Builder, query: Value, key: Value | None, value: Value | None, h
 @lower(
     f"{MS}MultiHeadAttention",
     Case(_TOKENS, F32(2, 5, 8), F32(2, 5, 8), weights(24), I32(2, low=1, high=5), num_heads=2, static=[2]),
+    Case(_TOKENS, F32(2, 5, 8), F32(2, 5, 8), num_heads=2, unidirectional=1, static=[2]),
     Case(_TOKENS, F32(2, 2, 5, 4), F32(2, 2, 5, 4), weights(24), num_heads=2, static=[1, 2, 3]),
     Case(
         *(_TOKENS, _TOKENS, _TOKENS, None, None, None, F32(2, 2, 5, 4), F32(2, 2, 5, 4)),
@@ -174,9 +175,11 @@ def contrib_multi_head_attention(
         v = concat(g, [past_value, v], 2)
     scoring = Scoring(mask, score_bias, bool(unidirectional), scale, mask_filter_value)
     earlier = dim(g, past_key, 2) if past_key else None
-    if unidirectional and not past_key and q.shape[2] != k.shape[2]:
-        # onnxruntime lets a single query see every key.
-        earlier = g.Equal(dim(g, q, 2), 1).cast(dtypes.INT64) * dim(g, k, 2)
+    if unidirectional and parts[0].shape[2] != parts[1].shape[2]:
+        # onnxruntime lets the last query see every key, also where there are more keys than queries.
+        queries = dim(g, q, 2)
+        is_last = g.Unsqueeze(g.Equal(arange(g, queries), queries - 1), [1])
+        earlier = is_last.cast(dtypes.INT64) * dim(g, k, 2) + (earlier or 0)
     return [_attended(g, q, k, v, scoring, earlier), k, v]
 
 
