@@ -73,6 +73,11 @@ def _is_stale(declared: Fact, inferred: Fact) -> bool:
     return pinned or shapes_clash(declared.shape, inferred.shape)
 
 
+def _misleads(hint: Fact, inferred: Fact) -> bool:
+    """Runtimes take a constant's shape from its value, so a wrong one beside it is dropped without a word."""
+    return _is_stale(Fact(hint.dtype) if inferred.stored and hint.dtype else hint, inferred)
+
+
 def _is_confirmed(declared: Fact, inferred: Fact) -> bool:
     known = inferred.shape or (None,) * (declared.rank or 0)
     unproven = any(isinstance(old, int) and old != new for old, new in zip(declared.shape or (), known, strict=False))
@@ -122,7 +127,7 @@ def repair_declarations(model: Model, found: list[str]) -> Model:
 
     def fix(graph: Graph) -> Graph:
         is_main = graph.inputs is model.graph.inputs and graph.header is model.graph.header
-        stale.extend(name for name, port in graph.hints.items() if _is_stale(port.fact, facts[name]))
+        stale.extend(name for name, port in graph.hints.items() if _misleads(port.fact, facts[name]))
         inputs = tuple(corrected(port, False) for port in graph.inputs)
         outputs = tuple(corrected(port, is_main) for port in graph.outputs)
         return (
