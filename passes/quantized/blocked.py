@@ -13,7 +13,7 @@ from onnxfix._toolkit.rules import Condition, Declined, Outputs, Value, require
 
 from ..idioms import dims, reshape
 from ..lower.contrib.fused import MS
-from .packed import Blocks, gathered_blocks, multiplied_blocks
+from .packed import Blocks, behind_reshapes, gathered_blocks, multiplied_blocks
 
 NAME = "blocked-weights"
 _BLOCKED_OPSET = 21
@@ -31,8 +31,10 @@ def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
     if not context.target.blocked_weights or newest < _BLOCKED_OPSET:
         return None
     objects = context.objector(model)
-    packed = (node for node in model.graph.all_nodes() if node.kind in (_PRODUCT, _LOOKUP))
-    chosen = {node for node in packed if objects(node) and not context.is_undone(NAME, node.result)}
+    tables = {node: _table(node, model) for node in model.graph.all_nodes() if node.kind in (_PRODUCT, _LOOKUP)}
+    refused = {table for node, table in tables.items() if objects(node)}
+    # Tied weights would be stored twice if one of their readers stayed.
+    chosen = {node for node, table in tables.items() if table in refused and not context.is_undone(NAME, node.result)}
     old = {node.result for node in model.graph.all_nodes()}
     for is_plain in (False, True) if chosen else ():
         rewriter = Rewriter(model, context.bounds(model))
@@ -46,6 +48,11 @@ def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
             summary = f"{tally(node.op for node in edited.replaced)} -> DequantizeLinear in blocks, at opset {opset}"
             return Outcome(edited.model, summary, caveats=edited.caveats)
     return None
+
+
+def _table(node: Node, model: Model) -> str:
+    weights = "".join(node.inputs[1:2] if node.kind == _PRODUCT else node.inputs[:1])
+    return behind_reshapes(weights, model.graph.index.producer)
 
 
 class _Dequantizer:

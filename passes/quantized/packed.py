@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfix._toolkit.graph import Array, dtypes
+from onnxfix._toolkit.graph import Array, Node, dtypes
 from onnxfix._toolkit.rules import Builder, Outputs, Value, require
 
 from ..lower.contrib.fused import MS, padded_inputs
@@ -62,14 +62,19 @@ class Blocks:
         return values.astype(self.scales.dtype, copy=False)
 
 
-def _stored_name(g: Builder, value: Value) -> str:
-    """The constant behind any Reshapes, which is how tied weights are shared."""
-    source = g.producer(value)
-    return _stored_name(g, g.value(source.node.inputs[0])) if source and source.node.kind == "Reshape" else value.name
+def behind_reshapes(name: str, producer_of: Callable[[str], Node | None]) -> str:
+    """The tensor behind any Reshapes, which is how tied weights are shared."""
+    while (source := producer_of(name)) and source.kind == "Reshape":
+        name = source.inputs[0]
+    return name
 
 
 def _constant(g: Builder, value: Value | None, what: str) -> Array:
-    known = g.value(_stored_name(g, value)).known if value else None
+    def producer_of(name: str) -> Node | None:
+        source = g.producer(g.value(name))
+        return source.node if source else None
+
+    known = g.value(behind_reshapes(value.name, producer_of)).known if value else None
     require(known is not None, f"its {what} must be constant")
     assert value and known is not None
     return known.reshape(value.sizes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from onnxfix._toolkit.graph import Model, Node, facts_of
 from onnxfix._toolkit.passes import CONVERSION, Context, Goal, Outcome, legalize, tally
 from onnxfix._toolkit.rules import Label, rules
-from onnxfix._toolkit.targets import catalogue, is_allowed
+from onnxfix._toolkit.targets import Target, catalogue, is_allowed
 
 _PER_AXIS_OPSET = 13
 # Where the operators that may have a scale for each channel have it.
@@ -22,8 +22,7 @@ def restate_as_qdq(model: Model, context: Context) -> Outcome | None:
     lacking = [
         node
         for node in model.graph.all_nodes()
-        if target.operators is not None and node.kind not in target.operators
-        if not is_allowed(node, context.options.allow_op)
+        if _is_lacking(node, target) and not is_allowed(node, context.options.allow_op)
     ]
     names = {rule.name for node in lacking for rule in rules().lowerings_for(node.kind) if Label.TO_QDQ in rule.labels}
     if not names:
@@ -48,6 +47,13 @@ def restate_as_qdq(model: Model, context: Context) -> Outcome | None:
     if opset != model.opset:
         summary += f" at opset {opset}, for the scales per channel"
     return Outcome(result.model, f"{summary}; each may round the other way, by one quantization step")
+
+
+def _is_lacking(node: Node, target: Target) -> bool:
+    """Whether the target has no such operator, or gets every form of it wrong."""
+    if target.operators is not None and node.kind not in target.operators:
+        return True
+    return any(not restriction.conditions for restriction in target.restrictions_for(node.kind))
 
 
 def _is_per_axis(node: Node, model: Model) -> bool:

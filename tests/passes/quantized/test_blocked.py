@@ -46,21 +46,21 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("target", ["openvino", "tensorrt:rtx"])
+@pytest.mark.parametrize(("target", "reader"), [("openvino", "MatMulNBits"), ("tensorrt:rtx", "DequantizeLinear")])
 @pytest.mark.parametrize("form", PRODUCTS)
-def test_the_weights_stay_small_and_the_runtime_takes_them(form, target):
+def test_the_weights_stay_small_and_the_runtime_takes_them(form, target, reader):
     source = PRODUCTS[form]
     result = apply_passes(source, target, confirm=True, no_retry=True).model
-    assert ops(result).count("DequantizeLinear") == 1
+    assert ops(result).count(reader) == 1
     assert result.ByteSize() < 1.3 * source.ByteSize()
     assert_same(source, result, normal(3, 256))
 
 
 @pytest.mark.parametrize("target", ["openvino", "tensorrt:rtx"])
 def test_tied_weights_stay_one_tensor(target):
-    source = tied(500)
+    source = tied(600)
     result = apply_passes(source, target, confirm=True, no_retry=True).model
-    assert [each.dims for each in result.graph.initializer if each.data_type == onnx.TensorProto.INT4] == [[500, 64]]
+    assert [each.dims for each in result.graph.initializer if each.data_type == onnx.TensorProto.INT4] == [[600, 64]]
     assert_same(source, result, np.array([[3, 499, 0]]))
 
 
@@ -73,10 +73,10 @@ def test_a_table_that_is_too_large_to_fold_is_dequantized_all_the_same():
 
 
 def test_openvino_gets_no_block_that_is_cut_short():
-    text = """g (float[n, 40] x) => (float[n, 8] y) {
-        y = com.microsoft.MatMulNBits <K = 40, N = 8, bits = 4, block_size = 32> (x, w, s) }"""
-    source = parse(text, domains=MICROSOFT, w=random_bytes(8, 2, 16), s=normal(16) / 100)
+    text = """g (int64[n] ids) => (float[n, 40] y) {
+        y = com.microsoft.GatherBlockQuantized <bits = 4, block_size = 32> (w, ids, s) }"""
+    source = parse(text, domains=MICROSOFT, w=random_bytes(8, 20), s=normal(8, 2) / 100)
     with pytest.raises(UnsupportedError, match="--dequantize"):
         apply_passes(source, "openvino", no_confirm=True)
     result = apply_passes(source, "openvino", dequantize=True, confirm=True, no_retry=True).model
-    assert_same(source, result, normal(3, 40))
+    assert_same(source, result, np.array([3, 7]))
