@@ -22,7 +22,7 @@ from onnxfix._targets.catalogue import resolve
 import_all("onnxfix.passes")  # Some passes import their rewrites only on demand.
 GENERIC = resolve("generic")
 # Every other rule's result must convert down to opset 9.
-OLDEST_OPSET = {"unsigned-operands": 10, "raise-overlap-threshold": 10, "positive-scores": 10}
+OLDEST_OPSET = {"unique-of-a-vector": 11, "unsigned-operands": 10, "raise-overlap-threshold": 10, "positive-scores": 10}
 
 
 def runs(table, kind=Case):
