@@ -28,8 +28,9 @@ class Stored:
     file_bytes: int = 0
 
     @staticmethod
-    def loaded(model: Model, path: Path | str | None) -> Stored:
-        return Stored(model, sum(map(os.path.getsize, (path, *model.data_files))) if path else 0)
+    def loaded(model: Model, path: Path | str | None, saved_from: Model | None = None) -> Stored:
+        """`saved_from` is the same model before it was saved, whose shapes have been inferred already."""
+        return Stored(saved_from or model, sum(map(os.path.getsize, (path, *model.data_files))) if path else 0)
 
     @property
     def bytes(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from onnxfix._graph import schemas
 from onnxfix._graph.ir import Graph, Node
 from onnxfix._rewrite.declining import Declined
 from onnxfix._rewrite.patch import Goal, Patch
@@ -13,7 +14,7 @@ from onnxfix._rewrite.search import Search
 
 def fusions_in(graph: Graph, goal: Goal, search_for: Callable[[Node], Search]) -> dict[Node, Patch]:
     """By the last node of each run that is fused: its patch. The search goes backwards, so the longest run wins."""
-    wanted = [rule for rule in rules().fusions if goal.fuses or rule.name in goal.preferred]
+    wanted = [rule for rule in rules().fusions if _is_wanted(rule, goal)]
     present = {node.kind for node in graph.nodes} if wanted else set()
     wanted = [rule for rule in wanted if rule.pattern and rule.pattern.may_fit(present)]
     found: dict[Node, Patch] = {}
@@ -34,7 +35,7 @@ def _fused(graph: Graph, rule: Rule, search: Search) -> Patch | None:
                 patch = search.start_with(rule)
                 read = {name for node in patch.nodes for name in node.inputs}
                 # The rule may have declined this match and taken another.
-                if any(node.result in read for node in run) or _is_unwanted(patch, search.goal):
+                if any(node.result in read for node in run):
                     raise Declined
         except Declined:
             continue
@@ -54,6 +55,10 @@ def _closed_runs(graph: Graph, rule: Rule, search: Search) -> Iterator[list[Node
             yield inner
 
 
-def _is_unwanted(patch: Patch, goal: Goal) -> bool:
-    """Whether the goal asks to have the fused operator spelled out."""
-    return any(rule.name in goal.preferred for node in patch.nodes for rule in rules().lowerings_for(node.kind))
+def _is_wanted(rule: Rule, goal: Goal) -> bool:
+    """Not where the goal lacks the fused operator altogether, or asks to have it spelled out."""
+    operators = goal.target.operators
+    exists = schemas.find(rule.into, goal.opset) and (operators is None or rule.into in operators)
+    if not exists or any(lowering.name in goal.preferred for lowering in rules().lowerings_for(rule.into)):
+        return False
+    return goal.fuses or rule.name in goal.preferred

@@ -66,6 +66,7 @@ class Declarations(TypedDict, total=False):
     conditions: Collection[Condition]
     burdens: Collection[Burden]
     avoids: Collection[str]
+    into: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,8 @@ class Rule:
     burdens: Collection[Burden] = ()
     # Rules that must not serve what this one emits, because a later rule for the same node does better.
     avoids: Collection[str] = ()
+    # For a fusion: the operator that it writes.
+    into: str = ""
     # For a rewrite of several nodes. The last of them is the subject.
     pattern: Pattern | None = None
 

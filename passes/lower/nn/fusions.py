@@ -46,6 +46,7 @@ def _require_fusable(x: Value) -> None:
     stage=Stage.FUSION,
     ignores="*",
     priority=30,
+    into="Gelu",
 )
 def fuse_gelu(
     g: Builder, x: Value, root: Value | None, inverse_root: Value | None, slope: Value | None, cubic: Value | None
@@ -101,6 +102,7 @@ def _number(epsilon: Value) -> float:
     stage=Stage.FUSION,
     ignores="*",
     priority=20,
+    into="LayerNormalization",
 )
 def fuse_layer_norm(
     g: Builder, x: Value, mean: Operands, variance: Operands, epsilon: Value, scale: Value | None, bias: Value | None
@@ -120,6 +122,7 @@ def fuse_layer_norm(
     stage=Stage.FUSION,
     ignores="*",
     priority=10,
+    into="RMSNormalization",
 )
 def fuse_rms_norm(g: Builder, x: Value, variance: Operands, epsilon: Value, scale: Value | None) -> Outputs:
     """One RMSNormalization for its formula over the last axes."""
