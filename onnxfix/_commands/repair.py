@@ -195,7 +195,7 @@ class Job:
             require_unchanged(self.loaded)
             saved = load(path) if path else model
             self._check_result(saved)
-            self._state_cost(Stored.loaded(saved, path))
+            self._state_cost(Stored.loaded(saved, path, model))
             self._describe_use(model, path)
             if record.rest:
                 self._save_rest(record.rest, saved)
