@@ -133,6 +133,8 @@ class Target:
     sizes_from_data: bool = True
     # Whether it reads small weights through a blocked DequantizeLinear, in front of a Transpose or a Gather.
     blocked_weights: bool = False
+    # The operators through which it reads int8 weights as floats, of Cast and DequantizeLinear.
+    widens_weights_by: frozenset[str] = frozenset()
     folds_at_import: tuple[str, ...] = ()
     prefer: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
