@@ -54,8 +54,16 @@ def _reading_data(nodes: List[CpuNode], optimized: str) -> List[CpuNode]:
     """The nodes with their outputs, less the arithmetic on shapes inside the operators that onnxruntime expanded."""
     import onnx
 
-    outputs = {node.name: list(node.output) for node in _data_nodes(onnx.load(optimized, load_external_data=False))}
-    return [node._replace(outputs=outputs[node.name]) for node in nodes if node.name in outputs]
+    data_nodes = list(_data_nodes(onnx.load(optimized, load_external_data=False)))
+    reported = {(node.name, node.op) for node in nodes}
+    on_host = {node.output[0] for node in data_nodes if node.op_type == "MemcpyToHost"}
+    on_host.update(node.input[0] for node in data_nodes if node.op_type == "MemcpyFromHost")
+    return [
+        CpuNode(node.name or node.output[0], node.op_type, outputs=list(node.output))
+        for node in data_nodes
+        # The nodes of an expansion have no names, so only a copy beside one shows which of them is meant.
+        if (node.name, node.op_type) in reported and (node.name or not on_host.isdisjoint([*node.input, *node.output]))
+    ]
 
 
 def _data_nodes(model: Any) -> Iterator[Any]:
