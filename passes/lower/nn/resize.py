@@ -13,7 +13,7 @@ from onnxfix._toolkit.cases import F16, F32, I32, Case, GraphCase, const
 from onnxfix._toolkit.graph import FLOAT, INT64, Array, dtypes, symbolic
 from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Value, applies, lower, require
 
-from ...idioms import END, along, arange, clamp, concat, dim, dims, reshape, take, widened
+from ...idioms import END, along, arange, clamp, concat, dim, dims, move_axis, reshape, take, widened
 
 _IMAGE = F32(1, 2, 4, 5)
 # onnxruntime takes a coordinate this close to a half for a tie.
@@ -349,10 +349,12 @@ def resize_by_gather(
             pixels, weights = _two_taps(g, axis, centres, g.const([1.0]) if crops else _resizes(g, changed))
         else:
             pixels, weights = _taps(g, axis, centres, mode, cubic_coeff_a, antialias, exclude_outside)
-        if trailing := x.rank - 1 - axis.index:
+        # Along the last axis, Gather copies one element at a time. Two Transposes cost far less than that.
+        place = axis.index - 1 if axis.index == x.rank - 1 and len(changed) > 1 else axis.index
+        if trailing := x.rank - 1 - place:
             weights = g.Unsqueeze(weights, list(range(2, 2 + trailing)))
-        mixed = g.Gather(y, pixels.cast(INT64), axis=axis.index) * weights.cast(y.dtype)
-        y = g.ReduceSum(mixed, [axis.index + 1], keepdims=0)
+        mixed = g.Gather(move_axis(g, y, axis.index, place), pixels.cast(INT64), axis=place) * weights.cast(y.dtype)
+        y = move_axis(g, g.ReduceSum(mixed, [place + 1], keepdims=0), place, axis.index)
     for mask in outside:
         y = g.Where(mask, g.const(extrapolation_value, y.dtype), y)
     return y.cast(x.dtype)
