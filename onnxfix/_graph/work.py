@@ -36,12 +36,13 @@ _PER_ELEMENT = {
     **dict.fromkeys(op_classes.ELEMENTWISE | op_classes.REDUCTIONS | op_classes.COPY | COUNTS.keys(), 0.3),
     **dict.fromkeys(operators("BatchNormalization ConstantOfShape GlobalAveragePool GlobalMaxPool Range Trilu"), 0.3),
     **dict.fromkeys(operators("AveragePool DequantizeLinear LpPool MaxPool QuantizeLinear"), 0.3),
-    **dict.fromkeys(operators("DepthToSpace SpaceToDepth Transpose"), 0.6),
-    **dict.fromkeys(op_classes.ABSOLUTELY_PRECISE | operators("Gelu Mish RotaryEmbedding Sin Softmax Swish"), 0.8),
-    **dict.fromkeys(operators("GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"), 0.8),
+    **dict.fromkeys(operators("DepthToSpace HardSwish Pad SpaceToDepth Transpose"), 0.55),
+    **dict.fromkeys(op_classes.ABSOLUTELY_PRECISE | operators("Gelu Sin Softmax"), 0.8),
+    **dict.fromkeys(operators("InstanceNormalization LayerNormalization RMSNormalization RotaryEmbedding"), 0.8),
     **dict.fromkeys(operators("ArgMax ArgMin CumSum GatherElements Hardmax LpNormalization OneHot Resize"), 1),
-    **dict.fromkeys(operators("DynamicQuantizeLinear Upsample Where") | op_classes.SCATTERS, 1),
-    **dict.fromkeys(operators("Col2Im DeformConv GridSample LRN Mod NonZero RoiAlign TopK"), 3),
+    **dict.fromkeys(operators("Col2Im DynamicQuantizeLinear Swish Upsample Where") | op_classes.SCATTERS, 1),
+    **dict.fromkeys(operators("GroupNormalization Mish RoiAlign"), 2),
+    **dict.fromkeys(operators("DeformConv GridSample LRN Mod NonZero TopK"), 3),
     **dict.fromkeys(op_classes.RESHAPES | op_classes.SHAPE_READERS, 0),
 }
 # They read only as much as they write.
@@ -127,12 +128,19 @@ class Meter:
             return float(math.prod(kernel) * node.attrs.get("group", 1) / max(filters, 1))
         if node.op == "GridSample":
             return 4 if "cubic" in node.attrs.get("mode", "") else 1
+        if node.op == "Resize":
+            return 16 if node.attrs.get("mode") == "cubic" else 1
         if node.op == "RoiAlign":
             return float((node.attrs.get("sampling_ratio") or 2) ** 2)
         return float(math.prod(node.attrs.get("kernel_shape", ()))) if node.op.endswith("Pool") else 1
 
     def _runs(self, node: Node) -> int:
-        """A copy along a late axis moves few elements at a time."""
+        """A copy or a broadcast along a late axis moves few elements at a time."""
+        if node.op in op_classes.BROADCASTING:
+            *outer, length = self._sizes(node.result) or [1]
+            operands = (self._sizes(name) for name in node.inputs)
+            has_column = length > 1 and any(sizes[-1:] == [1] and math.prod(sizes) > 1 for sizes in operands)
+            return 3 * math.prod(outer) if has_column else 0
         if node.op not in ("Concat", "Gather"):
             return 0
         rows = math.prod(self._sizes(node.inputs[0])[: node.attrs.get("axis", 0)])

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from onnxfix._graph import op_classes
 from onnxfix._graph.caveats import Burden, Caveats, Cost
 from onnxfix._graph.index import GraphIndex
 from onnxfix._graph.inference import facts_of
@@ -18,6 +19,8 @@ from onnxfix._support.wording import in_units
 
 # A part matters if it adds this share to the whole model.
 _MATTERS = 0.2
+# Any other operator comes from a further rule, and spoils the form that runtimes know.
+_FUSABLE = op_classes.ELEMENTWISE | {"ReduceMean"}
 
 
 def with_costs(attempt: Attempt) -> Attempt:
@@ -79,7 +82,8 @@ def _wiring(node: Node) -> Hashable:
 
 
 def _slower(part: Part, old: _Side, new: _Side, whole_time: Callable[[], float]) -> Cost | None:
-    if any(rule.name == part.name and Label.FUSED_AGAIN in rule.labels for rule in rules().lowerings):
+    is_fusable = any(rule.name == part.name and Label.FUSED_AGAIN in rule.labels for rule in rules().lowerings)
+    if is_fusable and all(node.op in _FUSABLE for node in new.nodes(part)):
         return None
     before, after = (Meter(facts_of(side.model)).nanoseconds(side.nodes(part)) for side in (old, new))
     if before is None or after is None or after <= max(COSTLY * before, before + NOTICED_NANOSECONDS):
