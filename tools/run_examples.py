@@ -68,11 +68,12 @@ def contradictions(name: str, python: str | None = None, only: str = "") -> Iter
     """The restrictions whose example the runtime gets right.
 
     A runtime that only builds cannot show wrong results, and this machine need not have the processor of a fault.
+    Random numbers have no right value to compare with.
     """
     restrictions = [
         each for each in catalogue.resolve(name).restrictions if each.example and re.search(only, each.example)
     ]
-    restrictions = [each for each in restrictions if "on processors" not in each.why]
+    restrictions = [each for each in restrictions if "on processors" not in each.why and "= Random" not in each.example]
     results = dict(judged(name, [each.example for each in restrictions], python))
     for restriction in restrictions:
         result = results.get(restriction.example)
