@@ -80,10 +80,11 @@ PARTS = (
         {"w": (768,), "b": (768,)},
     ),
     Part(
-        "Gelu with Tanh, 197x768",
+        "Gelu with Tanh and a bias, 197x768",
         "jetpack:4.6",
         1.2,
-        '(float[1,197,768] x) => (y) { y = Gelu<approximate = "tanh">(x) }',
+        '(float[1,197,768] x) => (y) { g = Gelu<approximate = "tanh">(x)  y = Add(g, b) }',
+        {"b": (768,)},
     ),
     Part(
         "Reflect Pad and Conv, 64x96x96",
