@@ -27,8 +27,8 @@ def equal_by_order(g: Builder, x: Value, b: Value) -> Value:
 
 @lower("IsNaN", Case(F32(2, 3)), Case(_SPECIAL), priority=10)
 def is_nan(g: Builder, x: Value) -> Value:
-    """NaN is the one value that is neither below 1 nor above 0."""
-    return ~((x < 1) | (x > 0))
+    """NaN is the one value whose magnitude is not above a negative bound. That is far off, so no tie is near."""
+    return ~(g.Abs(x) > -(2**14))
 
 
 @lower("IsInf", Case(_SPECIAL), Case(_SPECIAL, detect_positive=0), priority=10)
