@@ -12,7 +12,7 @@ from onnxfix._toolkit.graph import FLOAT, INT32, INT64, Tensor
 from onnxfix._toolkit.rules import Builder, Burden, Condition, Outputs, Value, lower, require
 
 from ...idioms import arange, clamp, dim, dims, filled, number, product, reshape, take, transpose, widened
-from ..math.tournament import picked
+from ..math.sorting import picked
 
 # TensorRT finds a plugin by its name alone. Exporters put it in one of these domains.
 _DOMAINS = ("", "TRT.", "trt.", "trt.plugins.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same, ops, parse
+from helpers import assert_same, normal, ops, parse, run
 
 from onnxfix import apply_passes
 
@@ -19,10 +19,15 @@ def test_ties_and_infinities_that_span_two_rounds(target, largest):
     assert_same(model, result.model, x)
 
 
-def test_ties_and_infinities_without_the_operator():
-    text = "g (float[2,401] x) => (float[2,60] y, int64[2,60] i) { y, i = TopK(x, k) }"
+def test_every_kind_of_float_without_the_operator():
+    text = "g (float[n,401] x) => (float[n,60] y, int64[n,60] i) { y, i = TopK(x, k) }"
     model = parse(text, opset=11, k=[60])
-    result = apply_passes(model, "opencv:4.8")
-    assert "TopK" not in ops(result.model) and len(ops(result.model)) < 150
-    values = np.float32([-np.inf, np.inf, *range(40)])
-    assert_same(model, result.model, np.stack([np.random.default_rng(0).choice(values, 401), np.full(401, values[0])]))
+    result = apply_passes(model, passes=["top-k-by-comparison"]).model
+    assert "TopK" not in ops(result) and len(ops(result)) < 300
+    generator = np.random.default_rng(0)
+    # Neighbouring floats, around each number at which their spacing or their sign changes.
+    centres = np.float32([0, 1e-38, 0.5, 1, 3.3e38, 3.4028e38, -0.0, -1e-38, -1, -(2.0**127), -3.4028e38])
+    near = (centres.view(np.uint32)[:, None] + generator.integers(0, 90, (11, 401), np.uint32)).view(np.float32)
+    infinite = [generator.choice(np.float32([-np.inf, 1, np.inf]), 401, p=p) for p in ([0.9, 0.05, 0.05], None)]
+    x = np.concatenate([near, infinite, normal(2, 401)])
+    assert np.array_equal(run(result, x)[1], run(model, x)[1])
