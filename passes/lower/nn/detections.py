@@ -98,14 +98,14 @@ def _detections(
     low, high = (transpose(g, corner, [0, 2, 1]) for corner in _ordered(g, each.corners))
     area = _area(g, high - low + margin)
     label = g.Unsqueeze(each.classes, [1])
-    table = transpose(g, g.Concat(low, high, area, label, axis=1), [0, 2, 1])
+    table = g.Concat(low, high, area, label, axis=1)
     numbers = g.Unsqueeze(arange(g, dim(g, each.scores, 1)).cast(FLOAT), [0])
     outer = low, high, area, label, table, numbers
 
     def step(g: Builder, left: Value, _: Value) -> list[Value]:
         low, high, area, label, table, numbers = (g.value(value.name) for value in outer)
         taken = g.ArgMax(left, axis=1)
-        box = reshape(g, picked(g, table, taken), dim(g, left, 0), 6, 1)
+        box = g.GatherElements(table, g.Tile(g.Unsqueeze(taken, [1]), [1, 6, 1]), axis=2)
         shared = shared_area(g, g.Min(high, take(g, box, 1, 2, 4)) - g.Max(low, take(g, box, 1, 0, 2)))
         if is_by_class:
             shared = shared * g.Equal(label, take(g, box, 1, 5, 6)).cast(FLOAT)
