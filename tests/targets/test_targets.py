@@ -52,10 +52,6 @@ MANIFEST = json.loads((EXPORTS / "manifest.json").read_text())
 @pytest.mark.parametrize("release", ["7.0", "8.2", "8.6"])
 @pytest.mark.parametrize("name", MANIFEST)
 def test_exports_pass_an_independent_lint(name, release):
-    if (name, release) == ("if_loop_opset17.onnx", "7.0"):
-        with pytest.raises(UnsupportedError, match="has no If operator"):
-            apply_passes(EXPORTS / name, "tensorrt:7.0")
-        return
     result = apply_passes(EXPORTS / name, f"tensorrt:{release}")
     assert result.report["check"]["verdict"] == "passed"
     assert not [warning for warning in result.report["warnings"] if "undone" in warning]
