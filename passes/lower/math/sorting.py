@@ -26,8 +26,8 @@ _SHORT = 256
 _LONGEST = 1 << 24
 # Where each run of evenly spaced float32 numbers begins, and how wide it is. Each run has 2^23 numbers.
 _POWERS = 2.0 ** np.arange(-126, 128)
-_STARTS = np.float32([-np.inf, np.finfo(np.float32).min, *-_POWERS[::-1], 0, *_POWERS, np.inf])
-_WIDTHS = np.float32([0, *_POWERS[::-1], _POWERS[0], _POWERS[0], *_POWERS, 0])
+_STARTS = np.array([-np.inf, np.finfo(np.float32).min, *-_POWERS[::-1], 0, *_POWERS, np.inf], np.float32)
+_WIDTHS = np.array([0, *_POWERS[::-1], _POWERS[0], _POWERS[0], *_POWERS, 0], np.float32)
 # The base of each digit of a run's number, and of a position in that run.
 _RUN_DIGITS = (4, 4, 4, 4, 2)
 _POSITION_DIGITS = (4,) * 11 + (2,)
