@@ -45,7 +45,7 @@ def fold_constants(model: Model, context: Context) -> Outcome | None:
 def fold_after_lowering(model: Model, context: Context) -> Outcome | None:
     """Fold the constants, and remove the Identity nodes, that lowering left behind.
 
-    A large new constant that only repeats a smaller one becomes an Expand, where the target takes that.
+    A large new constant that only repeats a smaller one is stored small, where the target can broadcast it.
     """
     if model.graph is context.original.graph:
         return None

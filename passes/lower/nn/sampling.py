@@ -159,7 +159,7 @@ _GRID = F32(2, 3, 4, 2, low=-1.4, high=1.4)
     conditions=[Condition.NOT_EMPTY],
 )
 def grid_sample_by_planes(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
-    """With few channels, GatherElements reads each from its own plane."""
+    """For an image of few channels, read each plane with GatherElements."""
     applies(x.size(1) < _SHORTEST_ROW)
     return _grid_sample(g, x, grid, mode, padding_mode, align_corners, by_planes=True)
 
@@ -173,7 +173,7 @@ def grid_sample_by_planes(g: Builder, x: Value, grid: Value, mode: str, padding_
     conditions=[Condition.NOT_EMPTY],
 )
 def grid_sample(g: Builder, x: Value, grid: Value, mode: str, padding_mode: str, align_corners: int) -> Value:
-    """Gather the neighbouring pixels and weigh them, for any rank and mode."""
+    """For any other, gather the neighbouring pixels whole and weigh them, at any rank and in any mode."""
     return _grid_sample(g, x, grid, mode, padding_mode, align_corners, by_planes=False)
 
 
