@@ -119,10 +119,11 @@ def _in_best_opset(model: Model, goal: Goal, context: Context) -> Legalized:
     return best
 
 
-def _cost(result: Legalized) -> tuple[int, int, int]:
-    """An exact result beats a smaller one."""
+def _cost(result: Legalized) -> tuple[int, int, int, int]:
+    """An exact result beats a smaller one, and so does one without a stated cost, such as float weights."""
     inexact = sum(1 for _, patch in result.rewrites if patch.conditions)
-    return len(result.blockers), inexact, sum(1 for _ in result.model.graph.all_nodes())
+    costly = sum(1 for _, patch in result.rewrites if patch.costs)
+    return len(result.blockers), inexact, costly, sum(1 for _ in result.model.graph.all_nodes())
 
 
 def described(result: Legalized, old_opset: int) -> Outcome:
