@@ -8,14 +8,14 @@ export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-torch test-floors test-runtimes docs conformance corpus mutants advice examples
-.PHONY: runtime-coverage search-runs fuzz bench scaling zoo clean
+.PHONY: test-browser runtime-coverage search-runs fuzz bench scaling zoo clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
 	$(MAKE) --no-print-directory -C models -B generator.trt.onnx
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py --ignore tests/real_runtimes/test_webgpu.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -37,6 +37,11 @@ test-floors:
 test-runtimes: $(VENV)/.test
 	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.1 onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 rknn
 	$(BIN)/python -m pytest -q -n auto tests/real_runtimes/test_other_environments.py
+
+# WebGPU, in its plugin and in a page. It needs micromamba, npm, and Debian's chromium and libvulkan1.
+test-browser: $(VENV)/.test
+	tools/make_environments.sh $(RUNTIME_ENVS) webgpu browser
+	$(BIN)/python -m pytest -q tests/real_runtimes/test_webgpu.py
 
 docs: $(VENV)/.base
 	$(BIN)/python tools/generate_docs.py
