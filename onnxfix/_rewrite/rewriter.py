@@ -59,6 +59,7 @@ class Rewritten:
     model: Model
     replaced: tuple[Node, ...]
     caveats: Caveats
+    warnings: tuple[str, ...] = ()
 
 
 class Rewriter:
@@ -115,4 +116,5 @@ class Rewriter:
         patches = [entry for editor in self._editors for entry in editor.patches.items()]
         conditions = {name: frozenset(patch.conditions) for name, patch in patches if patch.conditions}
         costs = dict.fromkeys(cost for _, patch in patches for cost in patch.costs)
-        return Rewritten(result.model, replaced, Caveats(conditions, costs=tuple(costs)))
+        warnings = dict.fromkeys(warning for _, patch in patches for warning in patch.warnings)
+        return Rewritten(result.model, replaced, Caveats(conditions, costs=tuple(costs)), tuple(warnings))

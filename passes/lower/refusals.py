@@ -24,8 +24,8 @@ refuse(
 )
 refuse("BitCast DequantizePacked", "it reads the bits of a value as another type, which no other operator can")
 refuse(
-    f"ConvInteger {MS}DynamicQuantizeLSTM {MS}GatherBlockQuantized {MS}MatMulBnb4 {MS}MatMulNBits",
-    "only floats can stand in for it, with larger weights: pass --dequantize to allow that",
+    f"ConvInteger {MS}DynamicQuantizeLSTM {MS}GatherBlockQuantized {MS}MatMulBnb4 {MS}MatMulNBits {MS}QMoE",
+    "only floats can stand in for it, which are slower or larger: pass --dequantize to allow that",
 )
 refuse("DynamicQuantizeLinear", "pass --dequantize to compute it, and what reads it, in floats")
 refuse(

@@ -2,39 +2,39 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable
 
 import numpy as np
 
 from onnxfix._toolkit.graph import Array, Model, Node, dtypes
 from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, tally
-from onnxfix._toolkit.rules import Condition, Declined, Outputs, Value, require
+from onnxfix._toolkit.rules import Condition, Outputs, Value, require
 
 from ..idioms import dims, reshape
 from ..lower.contrib.fused import MS
-from .packed import Blocks, behind_reshapes, gathered_blocks, multiplied_blocks
+from .blocks import Blocks
+from .experts import quantized_mixture
+from .packed import gathered_blocks, multiplied_blocks, tied_to
 
 NAME = "blocked-weights"
 _BLOCKED_OPSET = 21
 _PRODUCT = f"{MS}MatMulNBits"
 _LOOKUP = f"{MS}GatherBlockQuantized"
+_EXPERTS = f"{MS}QMoE"
 # By the number of bits.
 _SIGNED = {4: dtypes.INT4, 8: dtypes.INT8}
 _UNSIGNED = {4: dtypes.UINT4, 8: dtypes.UINT8}
 
 
 def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
-    """Restate MatMulNBits and GatherBlockQuantized with a blocked DequantizeLinear, which keeps the weights small."""
+    """Give MatMulNBits, GatherBlockQuantized and QMoE a blocked DequantizeLinear, which keeps the weights small."""
     opset = max(model.opset, _BLOCKED_OPSET)
     newest = context.options.opset or context.target.max_opset
     if not context.target.blocked_weights or newest < _BLOCKED_OPSET:
         return None
     objects = context.objector(model)
-    tables = {node: _table(node, model) for node in model.graph.all_nodes() if node.kind in (_PRODUCT, _LOOKUP)}
-    refused = {table for node, table in tables.items() if objects(node)}
-    # Tied weights would be stored twice if one of their readers stayed.
-    chosen = {node for node, table in tables.items() if table in refused and not context.is_undone(NAME, node.result)}
+    refused = {node for node in model.graph.all_nodes() if node.kind in (_PRODUCT, _LOOKUP, _EXPERTS) and objects(node)}
+    chosen = {node for node in refused | tied_to(model, refused) if not context.is_undone(NAME, node.result)}
     old = {node.result for node in model.graph.all_nodes()}
     for is_plain in (False, True) if chosen else ():
         rewriter = Rewriter(model, context.bounds(model))
@@ -46,13 +46,8 @@ def restate_as_blocked(model: Model, context: Context) -> Outcome | None:
         new = (node for node in edited.model.graph.all_nodes() if node.result not in old)
         if not any(map(context.objector(edited.model), (node for node in new if node.op == "DequantizeLinear"))):
             summary = f"{tally(node.op for node in edited.replaced)} -> DequantizeLinear in blocks, at opset {opset}"
-            return Outcome(edited.model, summary, caveats=edited.caveats)
+            return Outcome(edited.model, summary, edited.warnings, caveats=edited.caveats)
     return None
-
-
-def _table(node: Node, model: Model) -> str:
-    weights = "".join(node.inputs[1:2] if node.kind == _PRODUCT else node.inputs[:1])
-    return behind_reshapes(weights, model.graph.index.producer)
 
 
 class _Dequantizer:
@@ -71,10 +66,9 @@ class _Dequantizer:
         node = self._g.node
         if node not in self._chosen:
             return None
-        try:
-            return [self._product() if node.kind == _PRODUCT else self._lookup()]
-        except Declined:
-            return None
+        if node.kind == _EXPERTS:
+            return [quantized_mixture(self._g, self._whole_matrix)]
+        return [self._product() if node.kind == _PRODUCT else self._lookup()]
 
     def _product(self) -> Value:
         g = self._g
@@ -95,17 +89,21 @@ class _Dequantizer:
         rows = g.Gather(matrix, indices, axis=0)
         if not offsets:
             return rows
-        block_of = g.const(np.arange(blocks.codes.shape[1]) // blocks.size)
-        return rows + g.Gather(g.Gather(offsets, indices, axis=0), block_of, axis=indices.rank)
+        return rows + self._by_element(g.Gather(offsets, indices, axis=0), blocks)
+
+    def _whole_matrix(self, blocks: Blocks) -> Value:
+        matrix, offsets = self._matrix(blocks)
+        return matrix + self._by_element(offsets, blocks) if offsets else matrix
+
+    def _by_element(self, by_block: Value, blocks: Blocks) -> Value:
+        return self._g.Gather(by_block, np.arange(blocks.codes.shape[1]) // blocks.size, axis=by_block.rank - 1)
 
     def _matrix(self, blocks: Blocks) -> tuple[Value, Value | None]:
         """The dequantized rows, and what is still to be added to each of their blocks."""
         require(blocks.bits in _SIGNED and blocks.groups is None, "")
-        arrays = (blocks.codes, blocks.scales, blocks.zero_points.astype(np.float32))
-        key = (blocks.size, *((array.shape, hashlib.sha256(array.tobytes()).digest()) for array in arrays))
-        if key not in self._matrices:
-            self._matrices[key] = self._dequantized(blocks)
-        return self._matrices[key]
+        if blocks.key not in self._matrices:
+            self._matrices[blocks.key] = self._dequantized(blocks)
+        return self._matrices[blocks.key]
 
     def _dequantized(self, blocks: Blocks) -> tuple[Value, Value | None]:
         g = self._g

@@ -22,8 +22,10 @@ from ..lower.quantized.quantization import (
     summed_in_stretches,
     whole_product,
 )
+from .blocks import broadcast_parameter
 from .moving import interpolates, is_mover, moved, whole_part
-from .packed import PACKED_WEIGHTS, broadcast_parameter
+from .packed import PACKED_WEIGHTS, tied_to
+from .storage import Storage, refused_as_bytes
 
 NAME = "quantized-to-float"
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
@@ -40,7 +42,8 @@ _SLOWER = (
 def compute_in_floats(model: Model, context: Context) -> Outcome | None:
     """With --dequantize, compute in floats the quantized operators that the target lacks.
 
-    Activations are still rounded and clipped as before, so the results stay the same. Weights become floats.
+    Activations are still rounded and clipped as before, so the results stay the same. Weights stay bytes where the
+    target widens those itself, and otherwise become floats.
     """
     if not context.options.dequantize or not any(node.kind in _KINDS for node in model.graph.all_nodes()):
         return None
@@ -52,15 +55,27 @@ def compute_in_floats(model: Model, context: Context) -> Outcome | None:
     }
     if all(node.op == "DequantizeLinear" and facts_of(model)[node.inputs[0]].dtype == dtypes.INT32 for node in refused):
         return None  # The lowering makes a float of such a bias, at no cost.
-    chosen = refused | _weights_beside(model, refused)
+    chosen = refused | _weights_beside(model, refused) | tied_to(model, refused)
+    outcome, in_floats = _rewritten(model, context, chosen, set())
+    return _rewritten(model, context, chosen, in_floats)[0] if in_floats else outcome
+
+
+def _rewritten(
+    model: Model, context: Context, chosen: set[Node], in_floats: set[str]
+) -> tuple[Outcome | None, set[str]]:
+    """The outcome, and the further nodes whose weights the target does not take as bytes."""
     declined: list[str] = []
+    owners: dict[str, str] = {}
     rewriter = Rewriter(model, context.bounds(model))
     for g in rewriter.editors():
-        g.walk(_Floats(g, chosen, declined).rewrite)
+        storage = Storage(g, context.target, in_floats)
+        g.walk(_Floats(g, storage, chosen, declined).rewrite)
+        owners |= storage.owners
     edited = rewriter.finish(richer_opsets(model, context.target))
     if edited is None:
-        return Outcome(model, warnings=tuple(declined)) if declined else None
-    return described(model, edited, [node for node in edited.replaced if node in chosen], declined)
+        return Outcome(model, warnings=tuple(declined)) if declined else None, set()
+    outcome = described(model, edited, [node for node in edited.replaced if node in chosen], declined)
+    return outcome, refused_as_bytes(edited.model, owners, context.objector(edited.model))
 
 
 def described(model: Model, edited: Rewritten, replaced: list[Node], declined: list[str]) -> Outcome:
@@ -73,7 +88,7 @@ def described(model: Model, edited: Rewritten, replaced: list[Node], declined: l
     if after > _MUCH_LARGER * before > 0:
         growth = f"--dequantize makes the weights {after / before:.1f} times as large."
         caveats |= Caveats(costs=(Cost(Burden.LARGER, growth),))
-    return Outcome(edited.model, summary, tuple(declined), caveats=caveats)
+    return Outcome(edited.model, summary, (*declined, *edited.warnings), caveats=caveats)
 
 
 def _weights_beside(model: Model, refused: set[Node]) -> set[Node]:
@@ -97,8 +112,9 @@ def _megabytes(count: int) -> str:
 class _Floats:
     """Each quantized tensor is replaced by its levels. The integers stay only where another operator reads them."""
 
-    def __init__(self, g: Editor, chosen: set[Node], declined: list[str]) -> None:
+    def __init__(self, g: Editor, storage: Storage, chosen: set[Node], declined: list[str]) -> None:
         self._g = g
+        self._storage = storage
         self._chosen = chosen
         self._declined = declined
         self._levels: dict[str, Value] = {}
@@ -119,7 +135,7 @@ class _Floats:
 
     def _spelled_out(self, node: Node) -> Outputs:
         if node.kind in PACKED_WEIGHTS:
-            return PACKED_WEIGHTS[node.kind](self._g)
+            return PACKED_WEIGHTS[node.kind](self._g, self._storage)
         if node.op == "QuantizeLinear":
             return [self._quantize()]
         if node.op == "DequantizeLinear":
@@ -155,7 +171,8 @@ class _Floats:
         if x.name in self._levels:
             return self._levels[x.name]
         if x.known is not None:
-            return g.weights(x.known.astype(np.float32))
+            self._levels[x.name] = self._storage.centred(x.known)
+            return self._levels[x.name]
         producer = g.producer(x)
         if producer is None or not is_mover(producer.node) or x.dtype == dtypes.INT32:
             return x.cast(FLOAT)
@@ -165,8 +182,8 @@ class _Floats:
 
     def _centred(self, x: Value, zero_point: Value | None, axis: int, block_size: int = 0) -> Value:
         g = self._g
-        if x.known is not None and (zero_point is None or zero_point.known is not None):
-            return g.weights(_centred_array(x.known, zero_point, axis, block_size))
+        if (offsets := _constant_offsets(x, zero_point, axis, block_size)) is not None:
+            return self._storage.centred(np.asarray(x.known), offsets)
         if x.name in self._distances and self._distances[x.name][0] == _single_number(zero_point):
             return self._distances[x.name][1]
         return centred(g, self.levels(x), self.levels(zero_point) if zero_point else None, axis, block_size)
@@ -196,17 +213,20 @@ class _Floats:
         axis = g.operands.get("axis", 1)
         block_size = g.operands.get("block_size", 0)
         dtype = g.result().dtype
-        if x.known is not None and scale.known is not None and (zero_point is None or zero_point.known is not None):
-            factors = broadcast_parameter(scale.known.astype(np.float32), x.known.shape, axis, block_size)
-            floats = _centred_array(x.known, zero_point, axis, block_size) * factors
-            return g.weights(np.asarray(floats, dtypes.to_numpy(dtype)))
+        offsets = _constant_offsets(x, zero_point, axis, block_size)
+        if x.known is not None and scale.known is not None and offsets is not None:
+            factors = broadcast_parameter(scale.known, x.known.shape, axis, block_size)
+            if not block_size:
+                return self._storage.scaled(x.known, offsets, factors, dtype)
+            return g.weights(np.asarray((x.known.astype(np.float32) - offsets) * factors, dtypes.to_numpy(dtype)))
         distances = self._centred(x, zero_point, axis, block_size)
         return (distances * spread(g, x, widened(scale), axis, block_size)).cast(dtype)
 
     def _multiply(self) -> Value:
         a, b, a_zero_point, b_zero_point = padded_inputs(self._g.inputs, 4)
         assert a and b
-        return whole_product(self._g, self._centred(a, a_zero_point, -2), self._centred(b, b_zero_point, -1))
+        left, right = self._centred(a, a_zero_point, -2), self._centred(b, b_zero_point, -1)
+        return whole_product(self._g, left, right, _magnitudes(b, b_zero_point, -1))
 
     def _convolve(self) -> Value:
         g = self._g
@@ -215,7 +235,8 @@ class _Floats:
         require(0 not in w.sizes, "it has no weights")
         data = self._centred(x, x_zero_point, 1)
         kernel = self._centred(w, w_zero_point, 0)
-        sizes = np.abs(kernel.known) if kernel.known is not None else np.full(w.sizes, BYTE_SPAN)
+        if (sizes := _magnitudes(w, w_zero_point, 0)) is None:
+            sizes = np.full(w.sizes, BYTE_SPAN)
         stretches = exact_stretches(sizes.reshape(w.size(0), w.size(1), -1).sum(axis=2).T * BYTE_SPAN)
         applies(stretches)
         firsts = np.arange(g.operands.get("group"))[:, None] * w.size(1)
@@ -237,8 +258,14 @@ def _single_number(zero_point: Value | None) -> float | None:
     return float(values[0]) if values.size == 1 else None
 
 
-def _centred_array(x: Array, zero_point: Value | None, axis: int, block_size: int) -> Array:
-    levels = x.astype(np.float32)
-    if zero_point is None or zero_point.known is None:
-        return levels
-    return np.asarray(levels - broadcast_parameter(zero_point.known.astype(np.float32), x.shape, axis, block_size))
+def _constant_offsets(x: Value, zero_point: Value | None, axis: int, block_size: int = 0) -> Array | None:
+    """The zero point, shaped to broadcast against x, if both are constants."""
+    if x.known is None or (zero_point and zero_point.known is None):
+        return None
+    known = np.asarray(zero_point.known if zero_point else 0).astype(np.float32)
+    return broadcast_parameter(known, x.known.shape, axis, block_size)
+
+
+def _magnitudes(x: Value, zero_point: Value | None, axis: int) -> Array | None:
+    offsets = _constant_offsets(x, zero_point, axis)
+    return None if offsets is None else np.abs(np.asarray(x.known).astype(np.float32) - offsets)

@@ -102,11 +102,12 @@ def summed_in_stretches(stretches: list[tuple[int, int]], part: Callable[[int, i
     return total
 
 
-def whole_product(g: Builder, left: Value, right: Value) -> Value:
-    """The exact int32 product of two matrices of centred bytes."""
+def whole_product(g: Builder, left: Value, right: Value, magnitudes: Array | None = None) -> Value:
+    """The exact int32 product of two matrices of centred bytes. `magnitudes` bound a right one that is no constant."""
     inner_axis = -2 if right.rank > 1 else 0
-    if right.known is not None and right.known.size:
-        bounds = np.abs(np.moveaxis(right.known, inner_axis, 0)).reshape(right.size(inner_axis), -1)
+    known = right.known if magnitudes is None else magnitudes
+    if known is not None and known.size:
+        bounds = np.abs(np.moveaxis(known, inner_axis, 0)).reshape(right.size(inner_axis), -1)
     else:
         bounds = np.full((right.size(inner_axis), 1), BYTE_SPAN)
     return summed_in_stretches(

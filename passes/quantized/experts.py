@@ -1,0 +1,64 @@
+"""QMoE, the mixture of experts whose weights are packed in a few bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxfix._toolkit.graph import FLOAT
+from onnxfix._toolkit.rules import Builder, Value, require
+
+from ..idioms import reshape
+from ..lower.contrib.experts import Layer, mixture, runs_on_a_cpu
+from ..lower.contrib.fused import padded_inputs
+from .blocks import Blocks, constant, unpacked
+
+# The positions of each layer's weights, which its scales and bias follow, and of its zero points.
+_POSITIONS = ((2, 11), (5, 12), (8, 13))
+_GIVEN_SHARES = 14
+
+
+def quantized_mixture(g: Builder, matrix_of: Callable[[Blocks], Value]) -> Value:
+    """`matrix_of` gives the floats of one layer, with the rows of all the experts below each other."""
+    attrs = g.node.attrs
+    require(attrs.get("quant_type", "int") == "int", "its weights are small floats, which the rewrite does not read")
+    inputs = padded_inputs(g.inputs, _GIVEN_SHARES + 1)
+    x, scores, shares = inputs[0], inputs[1], inputs[_GIVEN_SHARES]
+    require(x and scores and inputs[2] and inputs[5], "it lacks an input")
+    assert x and scores
+    is_on_cpu = runs_on_a_cpu(attrs, bool(inputs[8]))
+    # By default each provider has its own layout, and only the CPU's is known.
+    layout = attrs.get("weights_prepacked", -1)
+    require(layout == 0 or (layout == -1 and is_on_cpu), "its weights are laid out for one kind of GPU")
+    if layout and x.dtype != FLOAT:
+        g.warn("QMoE's weights were read as onnxruntime's CPU reads them. A file that was built for CUDA has others.")
+    layers = []
+    for number, (at, zero_points_at) in enumerate(_POSITIONS, 1):
+        if packed := inputs[at]:
+            bits = attrs.get(f"fc{number}_expert_weight_bits", attrs.get("expert_weight_bits", 4))
+            blocks = _blocks(g, packed, inputs[at + 1], inputs[zero_points_at], bits)
+            matrix = reshape(g, matrix_of(blocks), packed.size(0), packed.size(1), blocks.codes.shape[1])
+            layers.append(Layer(matrix.cast(x.dtype), inputs[at + 2]))
+    is_normalized = bool(attrs.get("normalize_routing_weights"))
+    if is_on_cpu and not is_normalized and not shares:
+        g.warn("QMoE's routing weights add up to 1, as on onnxruntime's CPU, which ignores normalize_routing_weights.")
+        is_normalized = True
+    return mixture(g, x, scores, layers, is_normalized, shares)
+
+
+def _blocks(g: Builder, packed: Value, scales: Value | None, zero_points: Value | None, bits: int) -> Blocks:
+    require(packed.rank == 3, "its weights do not have three axes")
+    experts, rows = packed.size(0), packed.size(0) * packed.size(1)
+    codes = unpacked(constant(g, packed, "weights"), bits).reshape(rows, -1)
+    factors = constant(g, scales, "scales")
+    count = factors.size // rows
+    require(factors.size == rows * count > 0 and codes.shape[1] % count == 0, "its scales do not fit its weights")
+    offsets = np.array(1 << (bits - 1))
+    if zero_points:
+        stored = unpacked(constant(g, zero_points, "zero points"), bits)
+        # With one for each row, those of an expert's rows share their bytes.
+        offsets = stored[:, : rows // experts] if stored.ndim == 2 else stored[..., :count]
+        require(offsets.size == factors.size, "its zero points do not fit its scales")
+        offsets = offsets.reshape(rows, count)
+    return Blocks(codes, factors.reshape(rows, count), offsets, bits, codes.shape[1] // count)
