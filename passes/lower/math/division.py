@@ -117,6 +117,13 @@ def refine_quotient(g: Builder, x: Value, rest: Value, divisor: Value) -> Output
     return g.kept(x=g.Where(g.Abs(refined) < np.inf, refined, x))
 
 
+@lower("Div", Case(I32(2, 3, low=-9, high=9), const([2, 4, 3], "int32")), stage=Stage.SPELLING, priority=5)
+def divide_by_negated(g: Builder, x: Value, b: Value) -> Value:
+    """Divide by the negated constant and negate the quotient, for a runtime that shifts the bits, which rounds down."""
+    applies(x.dtype in dtypes.SIGNED and b.known is not None and (b.known > 1).all())
+    return 0 - g.kept(b=-b).first
+
+
 @lower("Div", Case(I32(2, 3), I32(3, low=1, high=9)), priority=20, conditions=[Condition.INTEGERS_BELOW_2_24])
 def integer_div_in_floats(g: Builder, x: Value, b: Value) -> Value:
     """Divide in float32, and cut the fraction off."""

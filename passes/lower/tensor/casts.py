@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfix._toolkit.cases import BOOL, F32, I32, I64, Case
+from onnxfix._toolkit.cases import BOOL, F32, I32, I64, U8, Case
 from onnxfix._toolkit.graph import FLOAT, dtypes
 from onnxfix._toolkit.rules import Builder, Value, applies, lower
 
@@ -31,6 +31,13 @@ def cast_through_float(g: Builder, x: Value, to: int) -> Value:
     if to == dtypes.UINT8 and x.dtype != dtypes.BOOL:
         x = g.Mod(x, 256)
     return x.cast(dtypes.FLOAT).cast(to)
+
+
+@lower("Cast", Case(BOOL(2, 3), to=dtypes.INT64), Case(U8(2, 3), to=dtypes.FLOAT), ignores="*", priority=35)
+def cast_through_int32(g: Builder, x: Value, to: int) -> Value:
+    """Widen bytes or truth values by way of int32."""
+    applies(x.dtype in (dtypes.BOOL, dtypes.INT8, dtypes.UINT8) and to in (FLOAT, dtypes.INT64))
+    return g.Cast(g.Cast(x, to=dtypes.INT32), to=to)
 
 
 @lower(
