@@ -1,0 +1,117 @@
+"""Predicates that QNN's restrictions need, and that a `when` cannot state."""
+
+from __future__ import annotations
+
+import operator
+
+from onnxfix._graph import dtypes
+from onnxfix._graph.index import GraphIndex
+from onnxfix._graph.ir import Node
+from onnxfix._graph.op_classes import BROADCASTING, REARRANGE, RESHAPES, SUMS_OF_PRODUCTS
+from onnxfix._graph.operands import Operands
+from onnxfix._graph.patterns import Pattern
+from onnxfix._targets.predicates.registry import predicate
+from onnxfix._targets.subject import Subject
+
+_PRODUCT = "(Gemm | MatMul)(rows := (Flatten | Reshape)(x, ...), constant(w), ...)"
+_BETWEEN_RESHAPES = Pattern.parse(f"_({_PRODUCT} | Add({_PRODUCT}, constant(_)), ...)")
+_PADDED = Pattern.parse("_(Pad(..., mode='constant'), ...)")
+_FROM_THE_FRONT = Pattern.parse("Add(i, Mul(Cast(Less(i, 0)), constant(_)))")
+# A runtime merges these into the quantizer behind them.
+_CLIPS = ("Clip", "Relu")
+_NEVER_NEGATIVE = frozenset({"Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Relu"})
+
+
+@predicate(is_fused=True)
+def pads_off_centre(node: Subject) -> bool:
+    """A window of a Conv lies wholly in the padding, or an AveragePool pads unevenly or by half its window.
+
+    A Pad with a constant in front of the node counts as its own padding.
+    """
+    kernel = node.get("kernel_shape") or (node.input(1).static_shape or ())[2:]
+    count = len(kernel)
+    pads = node.get("pads") or [0] * 2 * count
+    for match in node.matches(_PADDED):
+        more = Operands(match.nodes[-1], node.facts).get("pads") or ()
+        if len(more) == len(pads) + 4:
+            pads = list(map(operator.add, pads, [*more[2 : count + 2], *more[count + 4 :]]))
+    axes = list(zip(kernel, node.get("dilations") or [1] * count, pads, pads[count:], strict=False))
+    if node.node.op == "AveragePool":
+        return any(before != after or 2 * before >= size for size, _, before, after in axes)
+    return max(kernel, default=1) > 1 and any(max(ends) > (size - 1) * step for size, step, *ends in axes)
+
+
+@predicate(is_fused=True)
+def unflattens_a_square_product(node: Subject) -> bool:
+    """The input is a product of a square weight and of rows that were merged from several axes."""
+    for match in node.matches(_BETWEEN_RESHAPES):
+        x, rows, w = (node.facts[match.tensors[name]].shape or (0,) for name in ("x", "rows", "w"))
+        if len(rows) == 2 and x[-1] != rows[-1] and w[0] == w[-1]:
+            return True
+    return False
+
+
+@predicate(is_fused=True)
+def follows_a_lossy_cast(node: Subject) -> bool:
+    """Reshapes aside, the input is a Cast of floats to integers, or of integers to truth values and now back."""
+    cast = node.index.producer(node.node.inputs[0])
+    while cast and cast.kind in RESHAPES:
+        cast = node.index.producer(cast.inputs[0])
+    if cast is None or cast.kind != "Cast":
+        return False
+    first = node.facts[cast.inputs[0]].dtype
+    if node.input(0).dtype == dtypes.BOOL:
+        return {first, node.output().dtype} <= dtypes.INTEGERS
+    return first in dtypes.FLOATS and node.input(0).dtype in dtypes.INTEGERS
+
+
+@predicate()
+def requantizes_between_floats(node: Subject) -> bool:
+    """A QuantizeLinear is undone at once, and neither the node before that pair nor all behind it are quantized."""
+    index = node.index
+    quantizer = index.producer(node.node.inputs[0])
+    if quantizer is None or quantizer.op != "QuantizeLinear":
+        return False
+    source = index.producer(quantizer.inputs[0])
+    if source and source.kind in _CLIPS and not _reads_quantized(source, index):
+        source = index.producer(source.inputs[0])
+    if source and _reads_quantized(source, index):
+        return False
+    readers = index.readers(node.node.result)
+    return not all(_reads_quantized(each, index) and _is_quantized_next(each, index) for each in readers)
+
+
+def _reads_quantized(node: Node, index: GraphIndex) -> bool:
+    data = node.inputs[: 2 if node.kind in BROADCASTING | SUMS_OF_PRODUCTS else 1]
+    return all(each and each.op == "DequantizeLinear" for each in map(index.producer, data))
+
+
+def _is_quantized_next(node: Node, index: GraphIndex) -> bool:
+    readers = index.readers(node.result)
+    return bool(readers) and all(
+        each.op == "QuantizeLinear" or (each.kind in _CLIPS and _is_quantized_next(each, index)) for each in readers
+    )
+
+
+@predicate()
+def computed_indices_may_be_negative(node: Subject) -> bool:
+    """The second input is no constant, and not a copy of positions or of anything else that is never negative."""
+    pending = [] if node.input(1).stored else [node.node.inputs[1]]
+    seen = set()
+    while pending:
+        seen.add(name := pending.pop())
+        producer = node.index.producer(name)
+        if tensor := node.facts[name].tensor:
+            if (tensor.array < 0).any():
+                return True
+        elif producer is None:
+            return True
+        elif producer.kind in REARRANGE or producer.kind in ("Cast", "Concat"):
+            pending += set(producer.inputs if producer.kind == "Concat" else producer.inputs[:1]) - seen
+        elif not (
+            producer.kind in _NEVER_NEGATIVE
+            or (producer.kind == "TopK" and name != producer.outputs[0])
+            or any(_FROM_THE_FRONT.matches(producer, node.facts, node.index.producer))
+        ):
+            return True
+    return False
