@@ -47,10 +47,10 @@ class Subject(Operands):
         return next((tensor for formal, tensor in written if formal.name.lower() == name.lower()), "")
 
     def extremes(self, name: str) -> list[Any] | None:
-        """Entries with the least and the largest among them. A long list of integers is not made."""
+        """Entries with the least and the largest among them. For a weight, no list of all is made."""
         fact = self.fact(name)
-        if fact and fact.tensor and fact.tensor.size and fact.tensor.array.dtype.kind in "iu":
-            return [int(fact.tensor.array.min()), int(fact.tensor.array.max())]
+        if fact and fact.tensor and fact.tensor.is_weight and fact.tensor.array.dtype.kind in "iuf":
+            return [fact.tensor.array.min().item(), fact.tensor.array.max().item()]
         return self.entries(name)
 
     def entries(self, name: str) -> list[Any] | None:

@@ -16,6 +16,7 @@ from onnxfix._check.probes.edge_values import data_inputs
 from onnxfix._check.probes.probe import Probe, ProbeKind
 from onnxfix._check.probes.quantized import QuantizedResults
 from onnxfix._check.probes.undefined import without_undefined
+from onnxfix._check.probes.weights import with_weights_computed
 from onnxfix._check.trial import Trial
 from onnxfix._evaluate.arbiter import NEAR_FLOAT64, Arbiter
 from onnxfix._evaluate.compare import Comparison
@@ -88,12 +89,12 @@ class RegionComparison:
         types = (trial.facts[name].dtype for node in trial.region.old for name in (*node.outputs, *node.inputs[:1]))
         self._tolerance = tolerance.after(types)
         old = as_model(trial.diff.before, trial.old, feed)
-        self._old = Evaluator(old, seconds)
+        self._old = Evaluator(with_weights_computed(old, seconds), seconds)
         # Inference can find a length after the rewrite that it could not before, and the probes still vary it.
         varied = {name for name in trial.inputs if trial.facts[name].static_shape is None}
         new = as_model(trial.diff.after, trial.new, feed, varied)
         try:
-            self._new = Evaluator(new, seconds)
+            self._new = Evaluator(with_weights_computed(new, seconds), seconds)
         except RunFailed as error:
             raise NewSideInvalid(f"the new nodes do not load: {error}") from None
         self.evaluators = frozenset({self._old.name, self._new.name})
