@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 import shlex
 import shutil
@@ -23,6 +24,8 @@ _WIDEST = 118
 _NARROWEST = 40
 _WIDEST_SUMMARY = 60
 _NARROWEST_SUMMARY = 20
+# A longer one wraps.
+_USUAL_VERDICT = len("passed, error 1.2e-07 of 0.00012 allowed")
 _LISTED_PORTS = 8
 _LISTED_PLACES = 12
 _BLOCKER_LINES = 30
@@ -145,14 +148,15 @@ def _pass_lines(report: Report, colour: bool) -> list[str]:
     rows = [(printable(name), printable(summary), check) for name, summary, check in check_rows(report)]
     name_width = max(len(name) for name, _, _ in rows)
     gaps = len("  ") * 3
-    room = _width() - gaps - name_width - max(len(check_text(check)) for _, _, check in rows)
+    room = _width() - gaps - name_width - min(_USUAL_VERDICT, max(len(check_text(check)) for _, _, check in rows))
     width = min(_WIDEST_SUMMARY, max(room, _NARROWEST_SUMMARY), max(len(summary) for _, summary, _ in rows))
     lines = []
     for name, summary, check in rows:
-        first, *rest = textwrap.wrap(summary, width, break_on_hyphens=False) or [""]
-        verdict = _painted(printable(check_text(check)), check["verdict"], colour)
-        lines.append(f"  {name:{name_width}}  {first:{width}}  {verdict}")
-        lines += [f"  {'':{name_width}}  {line}" for line in rest]
+        parts = textwrap.wrap(printable(check_text(check)), max(_USUAL_VERDICT, _width() - gaps - name_width - width))
+        verdict = [_painted(part, check["verdict"], colour) for part in parts]
+        columns = ([name], textwrap.wrap(summary, width, break_on_hyphens=False), verdict)
+        cells = itertools.zip_longest(*columns, fillvalue="")
+        lines += [f"  {left:{name_width}}  {middle:{width}}  {right}".rstrip() for left, middle, right in cells]
     return lines
 
 
