@@ -27,7 +27,8 @@ def with_costs(attempt: Attempt) -> Attempt:
     """With a cost on each part that is costly and has not said so itself."""
     whole_time = functools.cache(lambda: _nanoseconds(attempt.original))
     # A later pass may take back what folding or a rule has added.
-    has_grown = attempt.model.graph.weight_bytes > attempt.original.graph.weight_bytes + NOTICED_BYTES
+    before = attempt.original.graph.weight_bytes
+    has_grown = attempt.model.graph.weight_bytes - before > max(NOTICED_BYTES, _MATTERS * before)
     return replace(attempt, applied=[_with_costs(applied, whole_time, has_grown) for applied in attempt.applied])
 
 
