@@ -139,7 +139,7 @@ class Advice:
         """The cures together, with a cut if they are not enough."""
         if not self._left:
             return Remedy(" and ".join(self._hows), self._options)
-        first = self._attempt and (self._attempt, self._left)
+        first = (self._attempt, self._left) if self._attempt else None
         cut = cutting(self._original.repaired, self._options, self._target, first)
         return cut and Remedy(" and ".join([*self._hows, cut.how]), cut.options)
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Collection
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import Graph, Model, Namer, Port, facts_of, map_graphs, shapes_clash
+from onnxfix._toolkit.graph import Dim, Graph, Model, Namer, Port, facts_of, map_graphs, shapes_clash
 from onnxfix._toolkit.passes import Context, Interface, Outcome, first_few
 from onnxfix._toolkit.targets import misleading_size_names
 
@@ -72,7 +72,7 @@ def untie_branch_sizes(model: Model, context: Context) -> Outcome | None:
     # For each name of a size, its name in the inputs of each branch. The first of those keeps it.
     names: dict[str, dict[Graph | None, str]] = collections.defaultdict(dict)
 
-    def untied(size: int | str | None, branch: Graph | None) -> int | str | None:
+    def untied(size: Dim, branch: Graph | None) -> Dim:
         if isinstance(size, str) and branch not in names[size]:
             names[size][branch] = namer.fresh(size) if names[size] else size
         return names[size][branch] if isinstance(size, str) else size
