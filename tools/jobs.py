@@ -6,6 +6,7 @@ The user runs one command, and follows the advice if it is refused. Each file th
 from __future__ import annotations
 
 import enum
+import functools
 import json
 import shlex
 from collections.abc import Callable, Iterator
@@ -146,7 +147,7 @@ class Attempt:
 
     def outcome(self) -> Outcome:
         feeds = self._job.feeds(self._original)
-        first = self._command(["--target", self._job.target, *shlex.split(self._job.flags)])
+        first = self._command("--target", self._job.target, *shlex.split(self._job.flags))
         if isinstance(first, Written):
             state, remark, results = State.ONE_COMMAND, "", [(first, feed) for feed in feeds]
         elif remedy := first["remedy"]:
@@ -156,7 +157,8 @@ class Attempt:
                 State.BY_ADVICE,
                 " ".join(f"`{word}`" for word in dict.fromkeys(added)),
             )
-            results = [(self._command(self._followed(remedy["options"], feed)), feed) for feed in feeds]
+            once = functools.cache(self._command)
+            results = [(once(*self._followed(remedy["options"], feed)), feed) for feed in feeds]
         else:
             return Outcome(State.STUCK, _reason(first), self._seconds)
         try:
@@ -171,7 +173,7 @@ class Attempt:
             remark = f"{remark} {f'on the CPU: {on_cpu}' if on_cpu else 'whole'}".strip()
         return Outcome(state, remark, self._seconds, *self._cost(*results[-1]))
 
-    def _command(self, flags: list[str]) -> Written | dict[str, Any]:
+    def _command(self, *flags: str) -> Written | dict[str, Any]:
         """The report alone if there is no file."""
         out, report = self._folder / "out.onnx", self._folder / "report.json"
         report.unlink(missing_ok=True)
