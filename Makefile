@@ -33,9 +33,9 @@ test-floors:
 	.cache/floors/bin/python -m pytest -q tests/passes/repair tests/check/test_checking.py tests/commands tests/inputs \
 		tests/files/test_safe_saving.py tests/cli/test_model_repo.py -k "not modelled"
 
-# Old onnxruntime and OpenCV releases, and RKNN. It needs micromamba, for the old Pythons.
+# Old onnxruntime and OpenCV releases, RKNN and QNN. It needs micromamba, for the old Pythons.
 test-runtimes: $(VENV)/.test
-	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.1 onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 rknn
+	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.1 onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 rknn qnn
 	$(BIN)/python -m pytest -q -n auto tests/real_runtimes/test_other_environments.py
 
 # WebGPU, in its plugin and in a page. It needs micromamba, npm, and Debian's chromium and libvulkan1.
@@ -99,6 +99,7 @@ fuzz: $(VENV)/.test
 bench: $(VENV)/.bench .cache/torchvision/.ready
 	.cache/torchvision/bin/python tools/make_models.py .cache resnet50 vit_b_16
 	$(BIN)/python tools/bench.py
+	$(BIN)/python tools/rewrite_costs.py
 
 scaling: $(VENV)/.bench
 	$(BIN)/python tools/scaling.py
