@@ -29,6 +29,8 @@ from .rescaling import rewrite_scales
 
 # Up to here an error may be the plain cost of float16's three digits. Beyond it, something broke.
 _PLAIN_ROUNDING = 0.1
+# Which steps tip is chance, so the error varies about threefold between inputs that are alike.
+_MORE_DRAWS = 7
 
 
 def prepared(model: Model, context: Context, runs_in_half: bool) -> Outcome | None:
@@ -115,6 +117,7 @@ def _all_in_half(mitigator: Mitigator, context: Context, simulator: Simulator) -
     else:
         tipped = list(_with_ties_tipped(mitigator, simulator))
         blockers = tuple(_near_tie(node, run) for nodes, run in tipped if _is_spoilt(run) for node in nodes)
+        blockers = blockers or _other_steps(mitigator, simulator)
         measured = replace(measured, changed_share=max((run.changed_share for _, run in tipped), default=0.0))
     findings = Findings(mitigator, context, Kept({}, search.kept.hazards), measured, {})
     return findings.outcome(mitigator.analysis.model, blockers)
@@ -143,6 +146,22 @@ def _with_ties_tipped(mitigator: Mitigator, simulator: Simulator) -> Iterator[tu
             by_operator[node.op].append(node)
     for nodes in by_operator.values():
         yield nodes, replace(strict, tipping=frozenset(node.result for node in nodes)).measure(model)
+
+
+def _other_steps(mitigator: Mitigator, simulator: Simulator) -> tuple[Problem, ...]:
+    """Quantizers have so many ties that some tip in every run, so the outputs must meet the tolerance with those."""
+    model = mitigator.analysis.model
+    tipped = mitigator.measured.often_tipped
+    quantizers = frozenset(node.result for node in model.graph.all_nodes() if "QuantizeLinear" in node.op) & tipped
+    if not quantizers:
+        return ()
+    draws = [simulator.redrawn(0, seed + 1) for seed in range(_MORE_DRAWS)] if simulator.redrawn else []
+    run = replace(simulator, feeds=[*simulator.feeds, *draws], tipping=quantizers).measure(model)
+    if not run.faults:
+        return ()
+    why = f"in float16, some values are quantized to the next step, and the outputs move by {run.error:.1%}"
+    advice = f"If the model's own quantization costs more, --rtol {math.ceil(run.error * 110) / 100:g} accepts that."
+    return (Problem.of_file("float16", why, advice),)
 
 
 def _near_tie(node: Node, tipped: Measurement) -> Problem:
