@@ -18,7 +18,7 @@ from onnxfix._graph.dtypes import Array
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Graph
-from onnxfix._graph.symbolic import Dim
+from onnxfix._graph.symbolic import Dim, is_symbolic
 from onnxfix._graph.tensor import Tensor
 from onnxfix._inputs.capture import runnable
 
@@ -29,6 +29,8 @@ _SMALL_VALUE_ELEMENTS = 64
 _MEASURED_DISCOUNT = 16
 # No copy is larger than this, unless the real input is.
 _MOST_ELEMENTS = 1 << 26
+# One axis of their result can be a product of several sizes, far longer than any.
+_MADE_TO_SIZE = ("ConstantOfShape", "Expand", "Range", "Tile")
 
 
 class Copies:
@@ -105,9 +107,11 @@ class Copies:
             (trial.diff.after, trial.new),
         ):
             facts = facts_of(model)
-            for name in (name for node in graph.all_nodes() for name in node.outputs if name):
+            for op, name in ((node.kind, name) for node in graph.all_nodes() for name in node.outputs if name):
                 shape = facts[name].shape
                 if shape is None:
+                    return math.inf
+                if op in _MADE_TO_SIZE and any(is_symbolic(size) and size not in known for size in shape):
                     return math.inf
                 total += math.prod(size if isinstance(size, int) else known.get(size, longest) for size in shape)
         return total
