@@ -111,6 +111,8 @@ class Facts(dict[str, Fact]):
             fact = results[index] if index < len(results) else UNKNOWN
             if not fact.dtype and not fact.container and declared and name in declared:
                 fact = _believed(declared[name].fact)
+            if index and node.kind == "TopK" and node.outputs[0]:  # A computed k is one unknown for both results.
+                fact = replace(fact, shape=self[node.outputs[0]].shape)
             self._record(name, fact)
 
     def _record(self, name: str, fact: Fact) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,14 @@ from onnxfix._toolkit.graph import Dim, Fact, Size, Tensor, dtypes, symbolic
 Sizes = Callable[[Hashable], int | None]
 
 
-def only(atom: Hashable, value: int) -> Sizes:
-    """This size, and those of other inputs that bear its name."""
+def only(atoms: Iterable[Hashable], value: int) -> Sizes:
+    """These sizes, and those of other inputs that bear their names."""
 
     def named(each: Any) -> Dim:
         return symbolic.by_name(symbolic.as_dim(Size.of(each)))
 
-    return lambda other: value if named(other) == named(atom) else None
+    names = set(map(named, atoms))
+    return lambda other: value if named(other) in names else None
 
 
 def at_sizes(fact: Fact, sizes: Sizes) -> Fact:

@@ -132,7 +132,7 @@ def _until_it_fails(g: Editor, size: Size) -> set[str] | None:
     for node in g.graph.nodes[g.graph.nodes.index(g.node) :]:
         if node is not g.node and (reached - set(g.node.inputs)).isdisjoint(node.inputs):
             continue
-        facts.update({name: at_sizes(g.facts[name], only(atom, 1)) for name in node.reads if name not in facts})
+        facts.update({name: at_sizes(g.facts[name], only([atom], 1)) for name in node.reads if name not in facts})
         facts.add(node)
         if node.result in facts.errors:
             return reached.intersection(g.graph.index.walk_back(node.inputs)) - set(g.node.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 
@@ -31,6 +32,7 @@ _DELICATE = {
 _NEED_ELEMENTS = operators("ArgMax ArgMin Gather GatherElements GatherND Hardmax MaxPool TopK")
 # Other values can make these fail, or never end.
 _UNTAMED = operators("Loop MaxUnpool NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss TensorScatter")
+_MOST_WAYS_TO_BE_EMPTY = 16
 # Unlike primes expose a branch that needs its sizes equal, divisible or small.
 _PRIMES = (10007, 10009, 10037, 10039, 10061, 10067, 10069, 10079)
 
@@ -96,11 +98,15 @@ def _tested_size(g: Builder, condition: Value) -> tuple[Size, bool] | None:
 def if_around_nothing(g: Builder, x: Value, then_branch: Graph, else_branch: Graph) -> Outputs:
     """Drop a shortcut for empty tensors, where the other branch gives the same empty results for them."""
     tested = _tested_size(g, x)
-    applies(tested and len(tested[0].terms) == 1)
+    applies(tested)
     assert tested
+    # A sum of products is 0 where each product has a factor that is.
+    applies(all(factor > 0 and product for product, factor in tested[0].terms) and tested[0].least >= 0)
+    choices = [[atom for atom, _ in product] for product, _ in tested[0].terms]
+    applies(math.prod(map(len, choices)) <= _MOST_WAYS_TO_BE_EMPTY)
     shortcut, usual = (then_branch, else_branch) if tested[1] else (else_branch, then_branch)
-    for atom in tested[0].atoms:
-        short, long = (_shapes_at(g, branch, only(atom, 0), is_tamed=False) for branch in (shortcut, usual))
+    for atoms in itertools.product(*choices):
+        short, long = (_shapes_at(g, branch, only(atoms, 0), is_tamed=False) for branch in (shortcut, usual))
         applies(short and short == long and all(0 in shape for shape in short))
     return g.inline(usual, [])
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from onnxfix._toolkit.graph import Graph, Model, Node, Operands, Port, Size, facts_of, prune, symbolic
+from onnxfix._toolkit.graph import Graph, Model, Node, Operands, facts_of
 from onnxfix._toolkit.passes import Context, Editor, Outcome, Rewriter, counted
 from onnxfix._toolkit.rules import Declined, Outputs, Value, applies
 
 from ...cleanup.fold import with_known_values
-from ...idioms import concat, dim, dims, move_axis, reshape, scalar
+from ...idioms import concat, dim, move_axis, scalar
+from .loop_state import end_to_end, has_one_shape, with_scan_outputs
 from .unrolling import sequence_to_tensors, tensors_of, unroll_loop
 
 NAME = "sequence-loops"
@@ -94,10 +93,8 @@ class _Rewrite:
         )
         readers = g.graph.index.readers(result := g.node.outputs[state])
         applies(not g.graph.index.is_output(result) and all(n.kind in _READERS and n in g.graph.nodes for n in readers))
-        if not any(reader.attrs.get("new_axis") for reader in readers):  # That needs equal shapes too.
-            sizes = (Size.of(size) for size in g.value(edit.inputs[1]).shape if symbolic.is_symbolic(size))
-            inside = {name for graph in body.graphs() for name in graph.own_names}
-            applies(inside.isdisjoint(symbolic.origin(atom) for size in sizes for atom in size.atoms))
+        # Stacking needs equal shapes in the original too.
+        applies(any(reader.attrs.get("new_axis") for reader in readers) or has_one_shape(g, body, edit.inputs[1]))
         return edit.inputs[1]
 
     def _with_scan_outputs(self) -> Outputs:
@@ -111,19 +108,8 @@ class _Rewrite:
             applies(
                 all(first.shape == g.value(row).shape for first in firsts[state]) and g.value(row).shape is not None
             )
-        # A result of a body must be one of its own tensors, and only once.
-        copies = [
-            Node("Identity", (row,), (f"{body.output_names[state + 1]}/~row",), {}, node.opset)
-            for state, row in rows.items()
-        ]
-        scans = [Port(copy.result, g.facts[copy.inputs[0]].declaration()) for copy in copies]
-        inputs = tuple(port for index, port in enumerate(body.inputs, -2) if index not in rows)
-        outputs = tuple(port for index, port in enumerate(body.outputs, -1) if index not in rows)
-        body = prune(replace(body, nodes=(*body.nodes, *copies), inputs=inputs, outputs=(*outputs, *scans)))
-        kept = [index for index in range(len(node.outputs)) if index not in rows]
-        loop = replace(node, outputs=("",) * len(node.outputs)).with_attrs(body=body)
-        given = [g.value(name) if name else None for index, name in enumerate(node.inputs, -2) if index not in rows]
-        results = dict(zip([*kept, *rows], g.again(loop, given), strict=True))
+        body, given, positions = with_scan_outputs(g, body, rows)
+        results = dict(zip(positions, g.again(node.with_attrs(body=body), given), strict=True))
         for state in rows:
             earlier = [g.Unsqueeze(first, [0]) for first in firsts[state]]
             self._stacks[node.outputs[state]] = concat(g, [*earlier, results.pop(state)], 0)
@@ -137,6 +123,4 @@ class _Rewrite:
             return g.Gather(stack, g.inputs[1], axis=0)
         if g.operands.get("new_axis"):
             return move_axis(g, stack, 0, g.operands.get("axis"))
-        axis = g.operands.get("axis") % (stack.rank - 1)
-        count, *sizes = dims(g, stack)
-        return reshape(g, move_axis(g, stack, 0, axis), *sizes[:axis], count * sizes[axis], *sizes[axis + 1 :])
+        return end_to_end(g, stack, g.operands.get("axis"))

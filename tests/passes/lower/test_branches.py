@@ -28,6 +28,14 @@ def test_torchvisions_shortcut_around_an_empty_nms_goes():
         assert_same(model, result, normal(count, 4), normal(count) + 1)
 
 
+def test_the_boxes_may_be_the_best_of_several_levels():
+    start = """g (float[9,4] x, float[9] p, int64[1] k, int64[1] j) => (int64[?] keep) {
+        u, near = TopK(p, k)  v, far = TopK(p, j)  c = Gather(x, near)  d = Gather(x, far)
+        boxes = Concat<axis = 0>(c, d)  scores = Concat<axis = 0>(u, v)"""
+    model = parse(start + (NMS % "ReduceMax<keepdims = 0>(boxes)").partition("{")[2], **NMS_CONSTANTS)
+    assert "If" not in ops(apply_passes(model, passes=["if-around-nothing"]).model)
+
+
 def test_a_shortcut_that_guards_against_a_failure_stays():
     with pytest.raises(UnsupportedError, match="If"):
         apply_passes(parse(NMS % "Gather(boxes, zero)", **NMS_CONSTANTS), "tensorrt")

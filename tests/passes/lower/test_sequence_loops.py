@@ -43,3 +43,13 @@ def test_tensors_of_unlike_shapes_need_a_static_count():
     assert_same(model, repaired, normal(4, 3), np.array(0))
     with pytest.raises(UnsupportedError, match="Sequence"):
         apply_passes(parse(GROWING % "count", **constants), "tensorrt:rtx")
+
+
+def test_a_tensor_that_concat_extends_becomes_a_scan_output():
+    text = """g (float[n,3] x, int64 count) => (float[?,3] y) {
+        y = Loop(count, yes, x) <body = b (int64 i, bool go, float[?,3] old) => (bool again, float[?,3] new) {
+            again = Identity(go)  f = Cast<to = 1>(i)  block = Add(w, f)  new = Concat<axis = 0>(old, block) }> }"""
+    model = parse(text, yes=True, w=normal(2, 3))
+    repaired = apply_passes(model, "tensorrt:rtx").model
+    for steps in (0, 3):
+        assert_same(model, repaired, normal(4, 3), np.array(steps))
