@@ -30,7 +30,7 @@ def test_an_old_onnxruntime_computes_the_repaired_export(name, target):
 
 NEAR_TIES = [name for name in MANIFEST if name.startswith("stereo")]
 REFUSED = {
-    "opencv:4.8": {"if_loop_opset17.onnx", "yolo_head_opset17.onnx"},
+    "opencv:4.8": {"if_loop_opset17.onnx"},
     "opencv:4.14": {"if_loop_opset17.onnx"},
     "rknn": {"if_loop_opset17.onnx", "qdq_int8_opset17.onnx", "yolo_head_opset17.onnx", *NEAR_TIES},
 }
