@@ -94,6 +94,14 @@ def bytes_times_uint8(node: Subject) -> bool:
 
 
 @predicate(is_fused=True)
+def dequantized_data(node: Subject) -> bool:
+    """The first input is floats that are only a scaled or rearranged copy of bytes."""
+    return dtypes.is_floating(node.input(0).dtype) and bool(
+        bytes_behind(node.node.inputs[0], node.facts, node.index.producer)
+    )
+
+
+@predicate(is_fused=True)
 def clamps_bytes(node: Subject) -> bool:
     """A Clip, or Max and Min with constants, of a dequantized tensor. Its result is not only quantized again."""
     readers = {reader.kind for reader in node.index.readers(node.node.result)}
