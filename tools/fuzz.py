@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable
 
 import building_blocks
+import refusals
 from random_graphs import Step, example, steps_of
 from run_examples import candidate_of, judge_for, judged_repair
 
@@ -27,12 +28,19 @@ RIGHT = "right"
 REFUSED = "refused by onnxfix"
 
 
+def fails_unchanged(judge: Judge, text: str) -> bool:
+    candidate = candidate_of(judge, text)
+    feed = candidate.examples[0].feed
+    further = [dict(zip(feed, inputs, strict=True)) for inputs in refusals.further_inputs(list(feed.values()))]
+    judgement = judge.try_model(candidate.model, [feed, *further])
+    return judgement is None or bool(judgement.symptom) or judgement.is_rounding
+
+
 def outcome_of(judge: Judge, target: str, text: str) -> tuple[str, str]:
     """A few words for the count, and the runtime's own."""
     judgement = judged_repair(judge, target, text)
     if judgement is None:
-        unchanged = judge.judge(candidate_of(judge, text))
-        return REFUSED if unchanged.symptom or unchanged.is_rounding else "refused needlessly", ""
+        return REFUSED if fails_unchanged(judge, text) else "refused needlessly", ""
     return (f"failed ({judgement.symptom.value})", judgement.said) if judgement.symptom else (RIGHT, "")
 
 
