@@ -171,6 +171,7 @@ def _learn_placement(
         rows = unexpected_fallbacks(learned.target(), before, placed, judge.runtime.title)
         if not rows:
             break
+        earlier = learned.target()
         learned.fallbacks += rows
         blockers = repairer.attempt(learned.target())
         candidate = repairer.candidate()
@@ -181,7 +182,7 @@ def _learn_placement(
         if again is None or again.symptom or now is None or now.count > placed.count:
             for row in rows:
                 row["rewrite"] = False
-            repairer.attempt(learned.target())
+            repairer.attempt(earlier)
             break
         judgement = again
         placed = now

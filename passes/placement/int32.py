@@ -50,7 +50,9 @@ def with_int32_data(model: Model, context: Context) -> Outcome | None:
 
     The new nodes are still in the rules' opset, for the driver to convert.
     """
-    before = _held_back(model, context.target)
+    # A restriction with `rewrite = false` is no reason to change anything.
+    rewritable = tuple(each for each in context.target.restrictions if each.rewrite)
+    before = _held_back(model, replace(context.target, restrictions=rewritable))
     if not before or NAME in context.skipped:
         return None
     ranges = SureRanges(model, context)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from onnxfix._toolkit.graph import SUMS_OF_PRODUCTS, Model, Node
+from onnxfix._toolkit.graph import SUMS_OF_PRODUCTS, Model, Node, facts_of
 from onnxfix._toolkit.passes import CONVERSION, Context, Goal, Legalized, Outcome, Patch, legalize, to_one_opset
-from onnxfix._toolkit.rules import Condition
+from onnxfix._toolkit.rules import Condition, rules
 from onnxfix._toolkit.targets import fallbacks, partitions, problems, without_cpu
 
 from ..integers import survey_of
@@ -18,6 +18,8 @@ from .ranges import SureRanges
 
 # How often a node may get another rule, after one whose result was not worth having.
 _TRIES = 4
+# Up to this many nodes of one form are each searched for.
+_FEW = 3
 
 
 def keep_on_accelerator(model: Model, context: Context) -> Outcome | None:
@@ -27,52 +29,90 @@ def keep_on_accelerator(model: Model, context: Context) -> Outcome | None:
     """
     if not fallbacks(context.target, model):
         return None
-    best = min(_candidates(model, context), key=lambda outcome: _cost(outcome, context))
+    unchanged = Outcome(model)
+    starts = [each for each in (unchanged, with_int32_data(model, context)) if each]
+    costs = {_cost(unchanged, context): (unchanged, unchanged)}
+    for opset in _opsets(model, context):
+        hopeless: set[Hashable] = set()
+        for start in starts:
+            if result := _lowered(start, opset, context, hopeless):
+                costs.setdefault(_cost(result, context), (start, result))
+        start, best = costs[min(costs)]
+        if not fallbacks(context.target, best.model):
+            break
+        if start is not unchanged:  # Then int32 is the better start in the other opsets too.
+            starts = [start]
     return best if best.parts else None
 
 
-def _candidates(model: Model, context: Context) -> Iterator[Outcome]:
+def _opsets(model: Model, context: Context) -> list[int]:
     target = context.target
-    opsets = [model.opset]
-    if context.options.opset is None and CONVERSION not in context.skipped:
-        opsets += [opset for opset in target.other_opsets if target.min_opset <= opset <= target.max_opset]
-    yield Outcome(model)
-    for start in filter(None, (Outcome(model), with_int32_data(model, context))):
-        ranges = functools.cache(functools.partial(SureRanges, start.model, context))
-        for opset in dict.fromkeys(opsets):
-            if result := _in_opset(start.model, opset, context, ranges):
-                # In the model's own opset, only the nodes that were just written have been converted.
-                rewrites = [each for each in result.rewrites if each[1].rule != CONVERSION or opset != model.opset]
-                yield start.then(described(replace(result, blockers=[], rewrites=rewrites), model.opset))
+    if context.options.opset is not None or CONVERSION in context.skipped:
+        return [model.opset]
+    others = (opset for opset in target.other_opsets if target.min_opset <= opset <= target.max_opset)
+    return list(dict.fromkeys([model.opset, *others]))
 
 
-def _in_opset(model: Model, opset: int, context: Context, ranges: Callable[[], SureRanges]) -> Legalized | None:
-    """A node that no rule helps stays, and is no blocker."""
-    undone = {tensor: dict(rules) for tensor, rules in context.undone.items()}
+def _lowered(start: Outcome, opset: int, context: Context, hopeless: set[Hashable]) -> Outcome | None:
+    model = start.model
+    result = _in_opset(model, opset, context, hopeless)
+    if result is None:
+        return None
+    # In the model's own opset, only the nodes that were just written have been converted.
+    rewrites = [each for each in result.rewrites if each[1].rule != CONVERSION or opset != model.opset]
+    return start.then(described(replace(result, blockers=[], rewrites=rewrites), model.opset))
+
+
+def _in_opset(model: Model, opset: int, context: Context, hopeless: set[Hashable]) -> Legalized | None:
+    """A node that no rule helps stays, and is no blocker. `hopeless` gathers the forms of those in this opset."""
+    ranges = functools.cache(functools.partial(SureRanges, model, context))
     goal = Goal(
         opset,
         without_cpu(context.target),
         context.options.allow_op,
         skipped=context.skipped,
-        undone=undone,
         bounds=context.bounds(model),
         fuses=may_fuse(context),
     )
+    forms = _by_form(model, context)
+    undone = {tensor: dict(failures) for tensor, failures in context.undone.items()}
+    every_rule = dict.fromkeys(rules().names, "no rule helps its form")
     for attempt in range(_TRIES + 1):
-        result = legalize(model, goal)
+        # A search that fails is the slowest, so at first one node of each form is tried for all.
+        waiting = [] if attempt else [form for form, nodes in forms.items() if len(nodes) > _FEW]
+        left_out = [node for form in hopeless for node in forms.get(form, ())]
+        left_out += (node for form in waiting for node in forms[form][1:])
+        result = legalize(model, replace(goal, undone=undone | {node.result: every_rule for node in left_out}))
+        blocked = {each.tensor for each in result.blockers} - undone.keys()
+        for form, nodes in forms.items():
+            if blocked.issuperset(node.result for node in nodes):
+                hopeless.add(form)
         if not result.uniform:
             rest = to_one_opset(result.model, [opset])
             if not rest.uniform:
                 return None
             result = replace(rest, rewrites=result.rewrites + rest.rewrites)
         unwanted = [(node, patch) for node, patch in result.rewrites if not _is_worth_having(node, patch, ranges)]
-        if not unwanted:
+        if not unwanted and hopeless.issuperset(waiting):
             return result
         for node, patch in unwanted:
             undone.setdefault(node.result, {})[patch.rule] = "it is not worth its price"
         if attempt == _TRIES - 1:
             goal = replace(goal, skipped={*goal.skipped, *(patch.rule for _, patch in unwanted)})
     return None
+
+
+def _by_form(model: Model, context: Context) -> dict[Hashable, list[Node]]:
+    """The nodes that fall back, in groups that differ only in their sizes and constants."""
+    facts = facts_of(model)
+    on_cpu = {problem.tensor for problem in fallbacks(context.target, model)}
+    forms: dict[Hashable, list[Node]] = {}
+    for node in model.graph.index.nodes:
+        if node.result in on_cpu:
+            inputs = (facts[name] for name in node.inputs)
+            operands = tuple((each.dtype, each.rank, each.stored, each.static_shape is None) for each in inputs)
+            forms.setdefault((node.kind, node.attrs_key, operands), []).append(node)
+    return forms
 
 
 def _is_worth_having(node: Node, patch: Patch, ranges: Callable[[], SureRanges]) -> bool:
@@ -85,11 +125,9 @@ def _is_worth_having(node: Node, patch: Patch, ranges: Callable[[], SureRanges])
 
 
 def _cost(outcome: Outcome, context: Context) -> tuple[int, ...]:
-    """Fewer nodes are no reason to change a model whose placement stays as it was."""
+    """Of equals, the first stays: fewer nodes are no reason to change more of a model."""
     model = outcome.model
     survey = survey_of(model, context)
     objections = [*problems(context.target, model, context.options.allow_op), *survey.integer_problems()]
     on_cpu = {problem.tensor for problem in fallbacks(context.target, model)}
-    placement = len(on_cpu), partitions(model, on_cpu)
-    changes = len(outcome.warnings), bool(outcome.parts), len(model.graph.index.nodes)
-    return len(objections) + len(survey.correctable()), *placement, *changes
+    return len(objections) + len(survey.correctable()), len(on_cpu), partitions(model, on_cpu), len(outcome.warnings)

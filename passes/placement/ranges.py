@@ -21,6 +21,13 @@ _INDEX_MAGNITUDE = 1 << 22
 _ANY_INT64 = float(1 << 63)
 
 
+def _is_cut_to_int32(name: str, model: Model) -> bool:
+    """Whether the model itself keeps no more of an input, as one does that onnxruntime has optimized."""
+    readers = [node for node in model.graph.index.readers(name) if node.kind not in SHAPE_READERS]
+    is_cast = all(node.kind == "Cast" and node.attrs["to"] == dtypes.INT32 for node in readers)
+    return is_cast and not model.graph.index.is_output(name)
+
+
 class SureRanges:
     """The ranges of a model's integers, if each input takes any value that its type and its uses allow."""
 
@@ -32,7 +39,7 @@ class SureRanges:
         for name in model.graph.input_names:
             dtype = self._facts[name].dtype
             if dtype in dtypes.INTEGERS and name not in values and reliance_on(name, model, large) != Reliance.NONE:
-                limits = np.iinfo(dtypes.to_numpy(dtype))
+                limits = np.iinfo(dtypes.to_numpy(dtypes.INT32 if _is_cut_to_int32(name, model) else dtype))
                 values[name] = (limits.min, limits.max)
         self._ranges = ValueRanges(model, Declared(values, bounds), _INDEX_MAGNITUDE)
         index = model.graph.index

@@ -53,3 +53,8 @@ def test_large_integers_do_not_go_through_floats_for_the_sake_of_placement():
     text = "g (int32[3] x) => (int32[2] y) <int64[1] a = {0}, int64[1] b = {2}> { y = Slice(x, a, b) }"
     result = repaired(text, np.int32([2**24 + 1, 2**30 + 1, 0]))[2]
     assert "Cast" not in ops(result.model)
+
+
+def test_an_input_that_the_model_itself_cuts_to_int32_is_fed_so():
+    text = "g (int64[3] ids) => (int32[3] y) { n = Cast<to = 6>(ids)  y = Add(n, n) }"
+    assert repaired(text, np.int64([1, 70000, -3]))[:2] == ([], TensorProto.INT32)

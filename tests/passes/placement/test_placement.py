@@ -126,3 +126,11 @@ def test_a_cure_that_the_runtime_gets_wrong_is_given_up(confirmed):
     report, rows = confirmed(parse("g (float[2,5] x) => (float[2,5] y) { y = Mish(x) }", 18))
     assert ops(onnx.load("out.onnx")) == on_cpu(report) == ["Mish"]
     assert [(row["ops"], row["rewrite"]) for row in rows] == [("Mish", False)]
+
+
+def test_many_nodes_of_one_form_are_all_rewritten(npu):
+    chain = "  ".join(f"t{index + 1} = LogSoftmax(t{index})" for index in range(5))
+    model = parse(f"g (float[2,5] t0) => (float[2,5] t5) {{ {chain} }}")
+    result = apply_passes(model, npu("LogSoftmax"))
+    assert on_cpu(result.report) == []
+    assert_same(model, result.model, normal(2, 5))
