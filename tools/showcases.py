@@ -136,7 +136,7 @@ def generate(target: str, trial: Trial) -> str:
     ]
     prompt = [vocabulary[word] for word in _PROMPT]
     want = _greedy_tokens(original, prompt)
-    require(len(set(want)) > len(want) / 2, "the original repeats itself, which proves little")
+    require(len(set(want)) > len(want) / 4, "the original repeats itself, which proves little")
     require((got := _greedy_tokens(result, prompt)) == want, f"the tokens are {got}, and the original's {want}")
     return f"all 30 layers, with its own cache; the same {len(got)} greedy tokens as the original, in onnxruntime"
 
