@@ -33,13 +33,13 @@ class Scoring:
 
 def _seen_by_lengths(g: Builder, lengths: Value, batch: Value, keys: Value) -> Value:
     """The mask has the end of each sequence. If it is twice as long as the batch, the starts follow."""
-    lengths = lengths.cast(dtypes.INT64)
+    keys = keys.cast(lengths.dtype)
     given = dim(g, lengths, 0)
     if lengths.is_static(0) and batch.known is not None and lengths.size(0) != 2 * batch.known.item():
         return keys < along(g, take(g, lengths, 0, 0, batch), 0, 4)
     samples = arange(g, batch)
     ends = g.Gather(lengths, samples, axis=0)
-    starts = g.Gather(lengths, g.Min(samples + batch, given - 1), axis=0) * g.Equal(given, batch * 2).cast(dtypes.INT64)
+    starts = g.Gather(lengths, g.Min(samples + batch, given - 1), axis=0) * g.Equal(given, batch * 2).cast(keys.dtype)
     return (keys < along(g, ends, 0, 4)) & ~(keys < along(g, starts, 0, 4))
 
 
