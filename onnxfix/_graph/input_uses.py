@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 
 from onnxfix._graph import dtypes, op_classes
 from onnxfix._graph.inference import facts_of
@@ -16,6 +17,9 @@ _SIZED_BY_FIRST = op_classes.SHAPE_READERS | op_classes.operators(
 )
 # They make small integers of large ones.
 _SHRINKING = op_classes.RANKING | op_classes.operators("BitShift BitwiseAnd BitwiseOr BitwiseXor Div Mod Unique")
+_COPIES = op_classes.COPY | {"Cast"}
+# Models that stretch their context slow every angle, down to this.
+_SLOWEST_TURN = 1 / 32
 
 
 class Reliance(enum.Flag):
@@ -47,9 +51,42 @@ def reliance_on(name: str, model: Model, ranges: ValueRanges) -> Reliance:
                 found |= Reliance.EXACT
             elif node.kind in ("Clip", "Div", "Max", "Min"):
                 found |= Reliance.MAGNITUDE
-        elif dtype != dtypes.BOOL:
+        elif dtype != dtypes.BOOL and not _only_turns(node.result, model):
             found |= Reliance.MAGNITUDE
     return found | Reliance.EXACT if any(map(index.is_output, carriers)) else found
+
+
+def _only_turns(name: str, model: Model) -> bool:
+    """Whether floats become nothing but angles, some of their own magnitude, as the positions of tokens do.
+
+    An angle past 2^31 is only rounding, so the model is of no use for such values in any runtime.
+    """
+    index = model.graph.index
+    gains = {name: 1.0}
+    fastest = 0.0
+    for node in index.nodes:
+        reached = [gains[each] for each in node.reads if each in gains]
+        if not reached or node.kind in op_classes.SHAPE_READERS:
+            continue
+        if node.kind in ("Cos", "Sin"):
+            fastest = max(fastest, *reached)
+        elif node.kind in _COPIES:
+            gains.update(dict.fromkeys(node.outputs, max(reached)))
+        elif node.kind in ("Einsum", "MatMul", "Mul"):
+            gains[node.result] = math.prod(gains.get(each) or _largest(each, model) for each in node.inputs)
+        else:
+            return False
+    return fastest >= _SLOWEST_TURN and not any(map(index.is_output, gains))
+
+
+def _largest(name: str, model: Model) -> float:
+    """The largest magnitude in a constant, also behind copies; 0 for any other tensor."""
+    while not (tensor := facts_of(model)[name].tensor):
+        source = model.graph.index.producer(name)
+        if source is None or source.kind not in _COPIES or not source.inputs:
+            return 0
+        name = source.inputs[0]
+    return float(abs(tensor.array).max(initial=0))
 
 
 def _data(node: Node) -> tuple[str, ...]:
