@@ -67,19 +67,22 @@ class _Dequantizer:
         if node not in self._chosen:
             return None
         if node.kind == _EXPERTS:
-            return [quantized_mixture(self._g, self._whole_matrix)]
-        return [self._product() if node.kind == _PRODUCT else self._lookup()]
+            return [quantized_mixture(self._g, self._product)]
+        if node.kind == _LOOKUP:
+            return [self._lookup()]
+        blocks, x, bias = multiplied_blocks(self._g)
+        y = self._product(x, blocks)
+        return [y + bias if bias else y]
 
-    def _product(self) -> Value:
+    def _product(self, x: Value, blocks: Blocks) -> Value:
         g = self._g
-        blocks, x, bias = multiplied_blocks(g)
         matrix, offsets = self._matrix(blocks)
         y = x @ g.Transpose(matrix)
         if offsets:
             g.exact_for(Condition.FINITE)
             sums = g.ReduceSum(reshape(g, x, *dims(g, x)[:-1], offsets.size(1), blocks.size), [x.rank], keepdims=0)
             y = y + sums @ g.Transpose(offsets)
-        return y + bias if bias else y
+        return y
 
     def _lookup(self) -> Value:
         g = self._g
@@ -89,14 +92,8 @@ class _Dequantizer:
         rows = g.Gather(matrix, indices, axis=0)
         if not offsets:
             return rows
-        return rows + self._by_element(g.Gather(offsets, indices, axis=0), blocks)
-
-    def _whole_matrix(self, blocks: Blocks) -> Value:
-        matrix, offsets = self._matrix(blocks)
-        return matrix + self._by_element(offsets, blocks) if offsets else matrix
-
-    def _by_element(self, by_block: Value, blocks: Blocks) -> Value:
-        return self._g.Gather(by_block, np.arange(blocks.codes.shape[1]) // blocks.size, axis=by_block.rank - 1)
+        block_of = g.const(np.arange(blocks.codes.shape[1]) // blocks.size)
+        return rows + g.Gather(g.Gather(offsets, indices, axis=0), block_of, axis=indices.rank)
 
     def _matrix(self, blocks: Blocks) -> tuple[Value, Value | None]:
         """The dequantized rows, and what is still to be added to each of their blocks."""

@@ -118,5 +118,5 @@ PACKED_WEIGHTS: dict[str, Callable[[Builder, Storage], Outputs]] = {
     f"{MS}MatMulNBits": _matmul_n_bits,
     f"{MS}MatMulBnb4": _matmul_bnb4,
     f"{MS}GatherBlockQuantized": _gather_block_quantized,
-    f"{MS}QMoE": lambda g, storage: [quantized_mixture(g, storage.matrix)],
+    f"{MS}QMoE": lambda g, storage: [quantized_mixture(g, storage.product)],
 }

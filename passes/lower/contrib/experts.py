@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,18 +22,14 @@ _MIXER_MARGIN = 0.02
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer of all the experts: weights of [experts, results, inputs], and a bias of [experts, results]."""
+    """One layer of all the experts, as one matrix. Their results lie side by side; in the last, their inputs."""
 
-    weights: Value
+    times: Callable[[Value], Value]
+    # [experts, results]
     bias: Value | None
 
-    def of(self, g: Builder, columns: Value) -> Value:
-        """With a token in each column, the weights are used as they lie."""
-        y = self.weights @ columns
-        return y + g.Unsqueeze(self.bias, [2]) if self.bias else y
 
-
-def runs_on_a_cpu(attrs: Any, has_third_layer: bool) -> bool:
+def runs_on_a_cpu(attrs: Mapping[str, Any], has_third_layer: bool) -> bool:
     activation = attrs.get("activation_type", "relu")
     is_fused = attrs.get("swiglu_fusion") == _INTERLEAVED and not attrs.get("swiglu_limit_after_activation")
     return not has_third_layer and (is_fused if activation == "swiglu" else activation not in ("geglu", "relu2"))
@@ -79,9 +76,9 @@ def _activated(g: Builder, y: Value, linear: Value | None) -> Value:
     if name in ("swiglu", "geglu") and not linear:
         require(fusion := attrs.get("swiglu_fusion"), "it has neither a third layer nor a fused one")
         if fusion == _INTERLEAVED:
-            y, linear = (take(g, y, 1, start, step=2) for start in (0, 1))
+            y, linear = (take(g, y, 2, start, step=2) for start in (0, 1))
         else:
-            y, linear = take(g, y, 1, 0, dim(g, y, 1) / 2), take(g, y, 1, dim(g, y, 1) / 2)
+            y, linear = take(g, y, 2, 0, dim(g, y, 2) / 2), take(g, y, 2, dim(g, y, 2) / 2)
     if name == "swiglu":
         assert linear
         alpha, limit = attrs.get("activation_alpha", 1.0), attrs.get("swiglu_limit", math.inf)
@@ -104,7 +101,13 @@ def _activated(g: Builder, y: Value, linear: Value | None) -> Value:
 
 
 def mixture(
-    g: Builder, x: Value, scores: Value, layers: list[Layer], is_normalized: bool, given_shares: Value | None = None
+    g: Builder,
+    x: Value,
+    scores: Value,
+    layers: list[Layer],
+    experts: int,
+    is_normalized: bool,
+    given_shares: Value | None = None,
 ) -> Value:
     """The layers are the first, the last, and where there is one the gate's linear side."""
     first, last, *third = layers
@@ -114,13 +117,20 @@ def mixture(
     )
     g.exact_for(Condition.FINITE)
     g.exact_for(Condition.MODERATE)  # An expert that is not chosen may overflow, and 0 times that is NaN.
-    if (count := g.node.attrs.get("k", 1)) < (experts := first.weights.size(0)):
+    if (count := g.node.attrs.get("k", 1)) < experts:
         g.makes(Burden.SLOWER, f"A mixture of experts now computes all {experts} of them for each token, not {count}.")
-    columns = transpose(g, reshape(g, x, dim(g, scores, 0), dim(g, x, -1)), [1, 0])
-    hidden = _activated(g, first.of(g, columns), third[0].of(g, columns) if third else None)
-    shares = transpose(g, _shares(g, widened(scores), given_shares, is_normalized), [1, 0])
-    mixed = g.ReduceSum(last.of(g, hidden) * g.Unsqueeze(shares.cast(x.dtype), [1]), [0], keepdims=0)
-    return reshape_like(g, transpose(g, mixed, [1, 0]), x)
+    tokens = dim(g, scores, 0)
+    rows = reshape(g, x, tokens, dim(g, x, -1))
+
+    def by_expert(layer: Layer) -> Value:
+        y = layer.times(rows)
+        y = reshape(g, y, tokens, experts, y.size(1) // experts)
+        return y + layer.bias if layer.bias else y
+
+    hidden = _activated(g, by_expert(first), by_expert(third[0]) if third else None)
+    shares = _shares(g, widened(scores), given_shares, is_normalized).cast(x.dtype)
+    y = last.times(reshape(g, hidden * g.Unsqueeze(shares, [2]), tokens, experts * hidden.size(2)))
+    return reshape_like(g, y + shares @ last.bias if last.bias else y, x)
 
 
 def _case(inner: int, **attrs: Any) -> Case:
@@ -151,7 +161,16 @@ _ONE_EXPERT = (
 def mixture_of_experts(g: Builder, x: Value, inputs: list[Value | None]) -> Value:
     """All the experts in two or three products, and their sum with a weight of 0 for each that is not chosen."""
     _, scores, *operands = padded_inputs(inputs, 8)
-    layers = [Layer(matrix, bias) for matrix, bias in zip(operands[::2], operands[1::2], strict=True) if matrix]
     require(scores and operands[0] and operands[2], "it lacks an input")
-    assert scores
-    return mixture(g, x, scores, layers, bool(g.node.attrs.get("normalize_routing_weights")))
+    assert scores and operands[0]
+
+    def layer(stacked: Value, bias: Value | None, is_last: bool) -> Layer:
+        experts, results, width = stacked.sizes
+        if is_last:
+            matrix = reshape(g, transpose(g, stacked, [0, 2, 1]), experts * width, results)
+        else:
+            matrix = reshape(g, transpose(g, stacked, [2, 0, 1]), width, experts * results)
+        return Layer(lambda rows: rows @ matrix, bias)
+
+    layers = [layer(stacked, operands[at + 1], at == 2) for at in (0, 2, 4) if (stacked := operands[at])]
+    return mixture(g, x, scores, layers, operands[0].size(0), bool(g.node.attrs.get("normalize_routing_weights")))
