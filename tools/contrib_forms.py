@@ -221,6 +221,39 @@ def grouped_attentions() -> Iterator[str]:
         yield grouped(*step, ", c, s", ", do_rotary = 1")
 
 
+def recurrences() -> Iterator[str]:
+    like = of_rank(3)
+    for new, rest, attributes in itertools.product(
+        ("n5", "n1"),
+        ("", ", b", ', "", p', ", b, p"),
+        ("", 'activation = "none"', 'activation = "silu", ndim = 1, state_window = 0'),
+    ):
+        inputs = f"float[n2,4,{new}] x, float[n2,4,2] p"
+        yield form(
+            "CausalConvWithState", inputs, f"x, w{rest}", "float[4,1,3] w, float[4] b", attributes, y=like, s=like
+        )
+    yield form("CausalConvWithState", "float[n2,4,n5] x", "x, w", "float[4,1,3] w", "dilation = 2", y=like, s=like)
+    small = "{0.3,-0.2,0.1,0.4,-0.5,0.25,0.05}"
+    # The heads of the queries, the keys and the states, and the width of the decay.
+    for (queries, keys, states, decay), new in itertools.product(
+        ((2, 2, 2, 2), (4, 2, 2, 2), (2, 2, 4, 4), (2, 4, 4, 4), (2, 2, 2, 8)), ("n5", "n1")
+    ):
+        inputs = (
+            f"float[n2,{new},{4 * queries}] x, float[n2,{new},{4 * keys}] k = {small}, float[n2,{new},{3 * states}] v, "
+            f"float[n2,{states},4,3] p, float[n2,{new},{decay}] g = {{-0.3,-0.1,-0.9}}, "
+            f"float[n2,{new},{states}] b = {{0.2,0.9,0.5}}"
+        )
+        for rest, attributes in (
+            ("p, g, b", 'update_rule = "gated_delta", scale = 1.0, state_window = 0'),
+            ('"", g, b', "chunk_size = 64"),
+            ("p, g", 'update_rule = "gated"'),
+            ('p, "", b', 'update_rule = "delta"'),
+            ("p", 'update_rule = "linear"'),
+        ):
+            heads = f"q_num_heads = {queries}, kv_num_heads = {states}, {attributes}"
+            yield form("LinearAttention", inputs, f"x, k, v, {rest}", "", heads, y=like, s=of_rank(4))
+
+
 def blocked_weights() -> Iterator[str]:
     small = "K = 64, N = 6, bits = 4, block_size = 32"
     for bits, block, inner in ((4, 32, 64), (4, 16, 40), (4, 128, 128), (8, 32, 64), (2, 32, 128), (4, 32, 96)):
@@ -323,7 +356,7 @@ def defaults() -> Iterator[str]:
 
 GROUPS = (
     *(activations, normalizations, products, attentions, rotations),
-    *(grouped_attentions, blocked_weights, quantized, defaults),
+    *(grouped_attentions, recurrences, blocked_weights, quantized, defaults),
 )
 
 

@@ -21,23 +21,28 @@ _SKIP_NORMS = operators("SkipLayerNormalization SkipSimplifiedLayerNormalization
 
 def contrib_results(node: Operands) -> list[Fact]:
     """As many of the first results as are known."""
-    op, x = node.node.op, node.input(0)
-    like_x = Fact(x.dtype, x.shape)
+    op = node.node.op
+    like_x = _like_input(node, 0)
     if node.node.domain != "com.microsoft":
         return [like_x] if node.node.kind == "SimplifiedLayerNormalization" else []
     if op in _LIKE_FIRST_INPUT:
         return [like_x]
     if op in _SKIP_NORMS:
         return [like_x, UNKNOWN, UNKNOWN, like_x]
-    if op == "SkipGroupNorm":
+    if op in ("LinearAttentionGate", "SkipGroupNorm"):
         return [like_x, like_x]
     results = _BY_SIZES[op](node) if op in _BY_SIZES else []
     # Without a shape, what the file declares is worth more.
     return results if results and results[0].shape is not None else []
 
 
-def head_width(attention: Operands) -> Dim:
-    """Of a GroupQueryAttention, whose first input may hold the keys and values too."""
+def cache_width(attention: Operands) -> Dim:
+    """Of a GroupQueryAttention, whose cache may hold two numbers in a byte."""
+    return symbolic.quotient(_head_width(attention), 2 if attention.get("kv_cache_bit_width") == 4 else 1)
+
+
+def _head_width(attention: Operands) -> Dim:
+    """The first input may hold the keys and values too."""
     shape, heads, shared = attention.input(0).shape, _count(attention, "num_heads"), _count(attention, "kv_num_heads")
     if not (shape and len(shape) == 3 and heads and shared):
         return None
@@ -53,6 +58,10 @@ def _count(node: Operands, name: str, default: int | None = None) -> int | None:
 def _size(node: Operands, index: int, axis: int) -> Dim:
     shape = node.input(index).shape or ()
     return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+def _like_input(node: Operands, index: int) -> Fact:
+    return Fact(node.input(index).dtype, node.input(index).shape)
 
 
 def _with_width(x: Fact, width: Dim) -> Fact:
@@ -141,12 +150,20 @@ def _attended(node: Operands) -> list[Fact]:
 
 
 def _grouped(node: Operands) -> list[Fact]:
-    x, width = node.input(0), head_width(node)
+    x, width = node.input(0), _head_width(node)
     if not width:
         return []
-    kept = _size(node, 3, 3) if node.get("kv_cache_bit_width") == 4 else width
-    cache = Fact(node.input(3).dtype or x.dtype, (_size(node, 0, 0), _count(node, "kv_num_heads"), None, kept))
+    length = _size(node, 3, 2) if node.get("sliding_window_cache") else None
+    cache = Fact(
+        node.input(3).dtype or x.dtype, (_size(node, 0, 0), _count(node, "kv_num_heads"), length, cache_width(node))
+    )
     return [_with_width(x, symbolic.product([width, _count(node, "num_heads")])), cache, cache]
+
+
+def _recurred(node: Operands) -> list[Fact]:
+    queries, states = _count(node, "q_num_heads") or 1, _count(node, "kv_num_heads") or 1
+    width = symbolic.product([_size(node, 2, 2), max(queries // states, 1)])
+    return [_with_width(node.input(0), width), _like_input(node, 3)]
 
 
 def _without_padding(node: Operands) -> list[Fact]:
@@ -157,13 +174,16 @@ def _without_padding(node: Operands) -> list[Fact]:
 
 _BY_SIZES: dict[str, Callable[[Operands], list[Fact]]] = {
     "Attention": _self_attended,
+    "CausalConvWithState": lambda node: [_like_input(node, 0), _like_input(node, 3)],
     "DynamicQuantizeMatMul": _like("MatMul", 0, 1),
     "EmbedLayerNormalization": _embedded,
     "FusedConv": _like("Conv", 0, 1),
     "FusedGemm": _like("Gemm", 0, 1),
     "FusedMatMul": _fused_product,
+    "GatedDeltaNet": lambda node: [_like_input(node, 2), _like_input(node, 6)],
     "GatherBlockQuantized": _gathered,
     "GroupQueryAttention": _grouped,
+    "LinearAttention": _recurred,
     "MatMulIntegerToFloat": _like("MatMul", 0, 1, typed_like=2),
     "MatMulNBits": lambda node: [_with_width(node.input(0), _count(node, "N"))],
     "MultiHeadAttention": _attended,

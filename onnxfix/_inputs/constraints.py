@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxfix._graph import dtypes, op_classes, symbolic, values
-from onnxfix._graph.contrib_results import head_width
+from onnxfix._graph.contrib_results import cache_width
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import Facts, facts_of
 from onnxfix._graph.ir import Model, Node
@@ -191,10 +191,7 @@ def _equalities(node: Operands) -> Iterator[_Equal]:
     elif node.node.kind == "Attention":
         yield from _in_attention(node)
     elif op == "GroupQueryAttention":
-        for cache in range(3, min(len(node.node.inputs), 5)):
-            yield _Equal(cache, 0, _size_at(node.input(0), 0))
-            yield _Equal(cache, 3, head_width(node))
-        yield from _same_length(node, 3, 4)
+        yield from _in_grouped_attention(node)
     elif weight := node.input(1).static_shape:
         yield from _from_weight(node, weight)
 
@@ -207,6 +204,15 @@ def _both_ways(node: Operands, first_axis: int, second_axis: int) -> Iterator[_E
 def _same_length(node: Operands, key: int, value: int) -> Iterator[_Equal]:
     if value < len(node.node.inputs):
         yield _Equal(value, -2, _size_at(node.input(key), -2))
+
+
+def _in_grouped_attention(node: Operands) -> Iterator[_Equal]:
+    for cache in range(3, min(len(node.node.inputs), 5)):
+        yield _Equal(cache, 0, _size_at(node.input(0), 0))
+        yield _Equal(cache, 3, cache_width(node))
+        if node.get("sliding_window_cache") and isinstance(window := node.get("local_window_size"), int) and window > 0:
+            yield _Equal(cache, 2, window, against=cache)  # A longer one would do as well.
+    yield from _same_length(node, 3, 4)
 
 
 def _in_attention(node: Operands) -> Iterator[_Equal]:

@@ -29,8 +29,12 @@ refuse(
 )
 refuse("DynamicQuantizeLinear", "pass --dequantize to compute it, and what reads it, in floats")
 refuse(
-    f"{MS}PackedAttention {MS}PackedMultiHeadAttention",
-    "it works on sequences of several lengths at once: use the model from before onnxruntime's optimizer",
+    f"{MS}PagedAttention {MS}SparseAttention {MS}VarlenCausalConvWithState",
+    "it keeps its state in blocks that onnxruntime-genai manages: build the model with a plain cache",
+)
+refuse(
+    f"{MS}BeamSearch {MS}GreedySearch {MS}Sampling {MS}WhisperBeamSearch",
+    "it is the whole loop of text generation: export the decoder alone, and call it for each token",
 )
 refuse("Erf", "other operators can only approximate it")
 refuse("Scatter", "it is ScatterElements under its older name")

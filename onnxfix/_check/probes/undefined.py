@@ -11,6 +11,9 @@ from onnxfix._check.trial import Trial
 from onnxfix._graph import op_classes
 from onnxfix._graph.dtypes import Array
 
+# Their state diverges on some noise, whose keys are not normalized and whose decays may be positive.
+_UNBOUNDED_STATES = op_classes.operators("GatedDeltaNet LinearAttention")
+
 
 def without_undefined(trial: Trial, kind: ProbeKind, want: Any, got: Any) -> Any:
     """The new result, with the old one's elements in those places."""
@@ -38,6 +41,8 @@ def _undefined_floats(old_ops: list[str], kind: ProbeKind, want: Array, got: Arr
     if kind is ProbeKind.LARGE and not (is_elementwise and len(old_ops) == 1):
         # The original overflowed on its way.
         return np.asarray(~np.isfinite(want))
+    if kind is not ProbeKind.REAL and not _UNBOUNDED_STATES.isdisjoint(old_ops) and not np.isfinite(want).all():
+        return True
     if kind is ProbeKind.INFINITY and not op_classes.SUMS_OF_PRODUCTS.isdisjoint(old_ops):
         # Whether a sum of infinities is infinite or NaN depends on how it is grouped.
         return np.asarray(~np.isfinite(want) & ~np.isfinite(got))
