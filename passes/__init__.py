@@ -20,6 +20,7 @@ from .quantized import change_signedness, compute_in_floats, compute_lstm_in_flo
 from .repair import repair
 from .sizes.data_dependent import fix_selected_sizes
 from .sizes.importers import restate_sizes
+from .sizes.padding import keep_padding
 from .sizes.ranks import fix_ranks
 from .sizes.shape_tensors import restate_size_arithmetic
 
@@ -53,6 +54,7 @@ _PIPELINE = (
     Pass("sequence-loops", remove_sequence_loops, avoids_failures=True),
     Pass("fixed-ranks", fix_ranks, avoids_failures=True),
     Pass("fixed-sizes", fix_selected_sizes, avoids_failures=True),
+    Pass("keep-padding", keep_padding, avoids_failures=True),
     Pass("qdq", restate_as_qdq, avoids_failures=True),
     Pass("signedness", change_signedness, avoids_failures=True),
     Pass("blocked-weights", restate_as_blocked, avoids_failures=True),
