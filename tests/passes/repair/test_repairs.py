@@ -12,7 +12,7 @@ from onnx import helper
 from onnxfix import InputError, UnsupportedError, VerificationError, apply_passes
 
 X = normal(2, 3)
-CASE_LIST = json.loads((CASES / "cases.json").read_text())
+CASE_LIST = [case for case in json.loads((CASES / "cases.json").read_text()) if not case.get("only_in_corpus")]
 
 
 def arrays(path, prefix):
