@@ -110,6 +110,9 @@ class Tolerance:
         other = dtypes.from_numpy(got.dtype)
         if dtype != other and not self.retyped:
             return _mismatch(f"the type is {dtypes.name(other)} instead of {dtypes.name(dtype)}")
+        if dtype == dtypes.FLOAT16 and other == dtypes.FLOAT:  # The wider type holds what overflowed in the narrow one.
+            with np.errstate(over="ignore"):
+                got = np.where(np.isinf(want) & (got.astype(np.float16) == want), want, got)
         if dtypes.is_floating(dtype):
             return self._compare_floats(want, got, dtype)
         if differing := int(np.count_nonzero(want != got)):
