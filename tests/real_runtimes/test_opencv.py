@@ -2,6 +2,7 @@
 
 import shlex
 
+import building_blocks
 import cv2
 import numpy as np
 import onnx
@@ -90,7 +91,8 @@ def test_no_repaired_example_fails_in_opencv():
 
 
 def test_opencv_computes_repaired_random_graphs(opencv):
-    texts = [random_graphs.example(random_graphs.steps_of(seed, 8)) for seed in range(40)]
+    texts = [random_graphs.example(random_graphs.steps_of(seed, 8)) for seed in range(30)]
+    texts += [random_graphs.example(*building_blocks.graph_of(seed, 2)) for seed in range(10)]
     for example in map(examples.build, texts):
         inputs = list(example.inputs.values())
         repaired = apply_passes(example.model, "opencv", no_verify=True).model
