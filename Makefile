@@ -91,10 +91,12 @@ examples: $(VENV)/.test
 FUZZ ?= --first 10000 --count 500
 fuzz: $(VENV)/.test
 	tools/make_environments.sh $(RUNTIME_ENVS) opencv-4.6 opencv-4.8 opencv-4.14 rknn
-	@status=0; for target in opencv:5.1 openvino tvm; do $(BIN)/python tools/fuzz.py $$target $(FUZZ) || status=1; done; \
-	for target in opencv:4.6 opencv:4.8 opencv:4.14 rknn; do \
-		$(BIN)/python tools/fuzz.py $$target --python $(RUNTIME_ENVS)/$$(echo $$target | tr : -)/bin/python $(FUZZ) \
-		|| status=1; done; exit $$status
+	@status=0; for kind in "" --blocks; do \
+		for target in opencv:5.1 openvino tvm tensorrt:rtx; do \
+		$(BIN)/python tools/fuzz.py $$target $(FUZZ) $$kind || status=1; done; \
+		for target in opencv:4.6 opencv:4.8 opencv:4.14 rknn; do \
+		$(BIN)/python tools/fuzz.py $$target --python $(RUNTIME_ENVS)/$$(echo $$target | tr : -)/bin/python $(FUZZ) $$kind \
+		|| status=1; done; done; exit $$status
 
 bench: $(VENV)/.bench .cache/torchvision/.ready
 	.cache/torchvision/bin/python tools/make_models.py .cache resnet50 vit_b_16
