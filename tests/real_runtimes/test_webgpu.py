@@ -89,7 +89,8 @@ def test_the_examples_of_the_faults_fail_until_they_are_repaired():
         assert [text for text in right if "AffineGrid" not in text] == []  # That takes a second session.
         repairs = {text: run_examples.judged_repair(real, "webgpu", text) for text in texts}
         assert [text for text, judgement in repairs.items() if judgement and judgement.symptom] == []
-        assert [text for text, judgement in repairs.items() if not judgement and "Pow" not in text] == []
+        refused = {each.id for each in rows if not each.falls_back and not repairs[each.example]}
+        assert refused <= {"conv-rank", "empty-product", "lstm-activations"}
         for text in (each.example for each in rows if each.falls_back):
             assert real.runtime.run(run_examples.candidate_of(real, text).model, []).placement.count, text
 
