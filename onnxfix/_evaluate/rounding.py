@@ -22,7 +22,7 @@ from onnxfix._graph.edits import Namer, map_graphs, rename_node
 from onnxfix._graph.facts import Fact
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Graph, Model, Node, Port
-from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, RANKING, SELECT
+from onnxfix._graph.op_classes import CONTROL_FLOW, DECIDING, ORDERINGS, RANKING, SELECT
 from onnxfix._graph.shape_tensors import from_data
 from onnxfix._graph.tensor import Tensor
 
@@ -38,6 +38,8 @@ _TIE_NOISE = 4e-7
 _ZERO_NOISE = 1e-30
 # These add no rounding error.
 _EXACT = SELECT | DECIDING | CONTROL_FLOW | {"Abs", "Cast", "Neg"}
+# Nor do these in float32, on whole numbers.
+_COUNTING = SELECT | {"Add", "Cast", "CumSum", "MatMul", "Mul", "Neg", "ReduceSum", "Sub"}
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,16 @@ def rounded(value: Any, precision: int) -> Any:
         return value.astype(dtypes.to_numpy(precision)).astype(value.dtype)
 
 
+def _counts(model: Model) -> set[str]:
+    """The tensors that only count the results of comparisons, as a TopK does that is spelled out."""
+    varying = from_data(model.graph)
+    found: set[str] = set()
+    for node in model.graph.all_nodes():
+        if node.op in ORDERINGS or (node.op in _COUNTING and found.issuperset(varying.intersection(node.reads))):
+            found.update(node.outputs)
+    return found
+
+
 def _with_noise(model: Model, precision: int, spared: set[str]) -> tuple[Model, str]:
     """The model with noise on its tensors, and the name of a further input that chooses the draw."""
     facts = facts_of(model)
@@ -133,6 +145,8 @@ def _with_noise(model: Model, precision: int, spared: set[str]) -> tuple[Model, 
     numbers = {"amplitude": _NOISE[precision], "one": 1.0, "tie": _TIE_NOISE, "zero": _ZERO_NOISE}
     constants = {key: names.fresh(key) for key in numbers}
     varying = {name for name in from_data(model.graph) if facts[name].dtype in dtypes.FLOATS}
+    if precision == dtypes.FLOAT:
+        varying -= _counts(model)
     ranked = {name for node in model.graph.all_nodes() if node.op in RANKING for name in node.inputs}
 
     def emit(nodes: list[Node], op: str, *inputs: str, **attrs: Any) -> str:

@@ -5,6 +5,10 @@ import pytest
 from helpers import assert_same, normal, ops, parse, run
 
 from onnxfix import apply_passes
+from onnxfix._evaluate.compare import Comparison
+from onnxfix._evaluate.rounding import is_within_noise
+from onnxfix._evaluate.tolerance import Tolerance
+from onnxfix._files.load import load
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -31,3 +35,14 @@ def test_every_kind_of_float_without_the_operator():
     infinite = [generator.choice(np.float32([-np.inf, 1, np.inf]), 401, p=p) for p in ([0.9, 0.05, 0.05], None)]
     x = np.concatenate([near, infinite, normal(2, 401)])
     assert np.array_equal(run(result, x)[1], run(model, x)[1])
+
+
+def test_a_runtime_may_tip_a_near_tie_in_the_spelled_form():
+    text = """g (float[1,300] x) => (float[1,4] y) { s = Sigmoid(x)  v, i = TopK(s, k)  y = Gather(table, i) }"""
+    model = parse(text, opset=11, k=[4], table=normal(300))
+    result = apply_passes(model, passes=["top-k-by-comparison"], no_verify=True).model
+    x = -np.abs(normal(1, 300))
+    x[0, :4] = 1, 1 + 1e-6, 0.5, 0.25
+    (want,) = run(model, x)
+    comparison = Comparison(["y"], [want], [want[:, [1, 0, 2, 3]]], Tolerance())
+    assert is_within_noise(load(result), {"x": x}, comparison, None)
