@@ -13,7 +13,7 @@ QNN = catalogue.resolve("qnn")
 OWN_RULES = ["window-pads", "uint8-to-float", "cast-twice", "lone-quantizers", "division-by-shift", "negative-indices"]
 
 
-@pytest.mark.parametrize("name", [*OWN_RULES, "square-product"])
+@pytest.mark.parametrize("name", [*OWN_RULES, "square-product", "fused-activation", "norm-after-broadcast"])
 def test_a_repair_keeps_the_numbers(name):
     example = examples.build(next(row.example for row in QNN.restrictions if row.id == name))
     repaired = apply_passes(example.model, "qnn", no_verify=True, no_confirm=True, skip="float16").model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 from onnxfix._graph import dtypes
@@ -17,9 +18,22 @@ _PRODUCT = "(Gemm | MatMul)(rows := (Flatten | Reshape)(x, ...), constant(w), ..
 _BETWEEN_RESHAPES = Pattern.parse(f"_({_PRODUCT} | Add({_PRODUCT}, constant(_)), ...)")
 _PADDED = Pattern.parse("_(Pad(..., mode='constant'), ...)")
 _FROM_THE_FRONT = Pattern.parse("Add(i, Mul(Cast(Less(i, 0)), constant(_)))")
+# A matrix of no more rows is broadcast correctly.
+_TILE_ROWS = 8
+_ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
+# With constants, a runtime folds these into the product before them.
+_FOLDED = RESHAPES | _ARITHMETIC | {"BatchNormalization"}
 # A runtime merges these into the quantizer behind them.
 _CLIPS = ("Clip", "Relu")
 _NEVER_NEGATIVE = frozenset({"Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Relu"})
+
+
+def _before_reshapes(node: Subject) -> str:
+    """The first input, or what Reshapes make it of. A runtime fuses across those."""
+    name = node.node.inputs[0]
+    while (producer := node.index.producer(name)) and producer.kind in RESHAPES:
+        name = producer.inputs[0]
+    return name
 
 
 @predicate(is_fused=True)
@@ -52,11 +66,39 @@ def unflattens_a_square_product(node: Subject) -> bool:
 
 
 @predicate(is_fused=True)
+def activates_a_product(node: Subject) -> bool:
+    """Only reshapes and arithmetic with constants lie between a Conv, Gemm or MatMul and this node."""
+    producer = node.index.producer(node.node.inputs[0])
+    while producer and producer.kind in _FOLDED:
+        computed = [name for name in producer.inputs if name and not node.facts[name].stored]
+        producer = node.index.producer(computed[0]) if len(computed) == 1 else None
+    return producer is not None and producer.kind in ("Conv", "Gemm", "MatMul")
+
+
+@predicate(is_fused=True)
+def follows_a_broadcast_matrix(node: Subject) -> bool:
+    """Arithmetic leads to the first input from one matrix that is broadcast over a stack, as positions over a batch."""
+    first = _before_reshapes(node)
+    shape = node.facts[first].static_shape or ()
+    pending = [first] if math.prod(shape[:-2]) > 1 and shape[-2] > _TILE_ROWS else []
+    seen = set()
+    while pending:
+        seen.add(name := pending.pop())
+        own = node.facts[name].static_shape or ()
+        producer = node.index.producer(name)
+        if own != shape and own[-2:] == shape[-2:]:
+            return True
+        if own == shape and producer and producer.kind in _ARITHMETIC:
+            # A chain goes on only through sums and products, and so ends at a normalization that is spelled out.
+            goes_on = producer.kind in ("Add", "Mul")
+            pending += {each for each in producer.inputs if goes_on or node.facts[each].static_shape != shape} - seen
+    return False
+
+
+@predicate(is_fused=True)
 def follows_a_lossy_cast(node: Subject) -> bool:
     """Reshapes aside, the input is a Cast of floats to integers, or of integers to truth values and now back."""
-    cast = node.index.producer(node.node.inputs[0])
-    while cast and cast.kind in RESHAPES:
-        cast = node.index.producer(cast.inputs[0])
+    cast = node.index.producer(_before_reshapes(node))
     if cast is None or cast.kind != "Cast":
         return False
     first = node.facts[cast.inputs[0]].dtype
