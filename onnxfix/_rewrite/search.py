@@ -107,7 +107,9 @@ class Search:
         try:
             return self._as_it_is(node, path)
         except Declined as declined:
-            if is_final:
+            # What a runtime would merge with the nodes before it may still be fused, behind a barrier.
+            needs_barrier = declined.objection.is_fused and any(use.rule.stage is Stage.FUSION for use in path[-1:])
+            if is_final and not needs_barrier:
                 raise
             refusal = declined
         trace.objection(len(path), node, refusal)
