@@ -32,7 +32,7 @@ from onnxfix._targets.objections import Problem
 from onnxfix._targets.target import Target
 
 # A rewrite for one fallback may end in another that the target did not know of.
-_PLACEMENT_ROUNDS = 3
+_PLACEMENT_ROUNDS = 4
 
 
 class Repairer(Protocol):

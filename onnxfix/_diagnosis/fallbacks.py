@@ -8,6 +8,7 @@ from onnxfix._diagnosis.generalizing import describe
 from onnxfix._diagnosis.observed import ObservedNode
 from onnxfix._diagnosis.quoting import quotable
 from onnxfix._diagnosis.trait import Row, conditions_of, phrase
+from onnxfix._graph import schemas
 from onnxfix._graph.inference import facts_of
 from onnxfix._graph.ir import Model
 from onnxfix._graph.shape_tensors import reads_data
@@ -31,6 +32,9 @@ def unexpected_fallbacks(target: Target, model: Model, placed: Placed, runtime_t
         accelerated = [ObservedNode(model, node) for node in others if reads_data(node, facts_of(model), index)]
         # One model says little about other forms, so a row keeps what is unusual about its nodes.
         unusual = [trait for trait in on_cpu[0].traits if trait.is_striking]
+        node = on_cpu[0].node
+        if any(schemas.find(node.op, opset) not in (None, schemas.of(node)) for opset in target.other_opsets):
+            unusual.append(on_cpu[0].version)  # So that those get a try.
         for description in describe(on_cpu, accelerated, unusual):
             said = brief(quotable(placed.on_cpu[description.members[0].node]), 200)
             remarks = {

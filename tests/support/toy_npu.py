@@ -20,7 +20,8 @@ def run(request):
 
     model = onnx.load(request.model)
     nodes = model.graph.node
-    request.place(Placement([CpuNode(n.name, n.op_type, "no kernel") for n in nodes if n.op_type in ON_CPU]))
+    on_cpu = (*ON_CPU, "Sin") if model.opset_import[0].version > 21 else ON_CPU
+    request.place(Placement([CpuNode(n.name, n.op_type, "no kernel") for n in nodes if n.op_type in on_cpu]))
     for node in nodes:
         if node.op_type == "Softplus":
             node.op_type = "Relu"

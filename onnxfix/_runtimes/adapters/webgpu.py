@@ -9,7 +9,7 @@ from typing import Any, List, Optional
 from onnxfix._runtimes.adapters._providers import plugin_release, run_on_provider
 from onnxfix._runtimes.protocol import Request
 
-TITLE = "onnxruntime's WebGPU plugin"
+TITLE = "WebGPU plugin"
 PACKAGES = ("onnx", "onnxruntime", "onnxruntime-ep-webgpu")
 NOTE = "On Linux it also needs the Vulkan loader and a driver, such as Mesa's lavapipe."
 BUILT = "loaded it"

@@ -104,9 +104,11 @@ def test_the_summary_the_page_and_check_name_the_nodes(cli, npu):
 def confirmed(cli, npu, monkeypatch):
     monkeypatch.setattr(runtime, "_adapter_of", lambda target: toy_npu)
 
-    def repair(model):
+    def repair(model, settings=""):
         onnx.save(model, "in.onnx")
-        code, said = cli("in.onnx", "out.onnx", "--target", npu(), "--confirm", "--learn", "learned.toml", "--json")
+        code, said = cli(
+            "in.onnx", "out.onnx", "--target", npu("", settings), "--confirm", "--learn", "learned.toml", "--json"
+        )
         assert code == 0, said
         assert_same(model, onnx.load("out.onnx"), normal(2, 5))
         return json.JSONDecoder().raw_decode(said)[0], tomllib.loads(Path("learned.toml").read_text())["restrictions"]
@@ -120,6 +122,11 @@ def test_the_real_placement_is_read_cured_and_stored(confirmed):
     assert (on_cpu(report), report["placement"]["source"]) == ([], "runtime")
     assert [(row["ops"], row["falls_back"]) for row in rows] == [("LogSoftmax", True)]
     assert "LogSoftmax" not in ops(apply_passes(model, "learned.toml").model)
+
+
+def test_another_opset_is_tried_for_an_unexpected_fallback(confirmed):
+    report, _ = confirmed(parse("g (float[2,5] x) => (float[2,5] y) { y = Sin(x) }", 22, 10), "other_opsets = [21]")
+    assert (on_cpu(report), report["after"]["opset"]) == ([], 21)
 
 
 def test_a_cure_that_the_runtime_gets_wrong_is_given_up(confirmed):
