@@ -224,6 +224,8 @@ class Search:
         """Each other rule gets a search of its own, which takes the first legal form of whatever the rule emits."""
         facts = self.space.facts
         winner, patch = first
+        if winner.stage.respells:
+            return first  # It was made for this fault. A cheaper rule may only hide that from the target's data.
         choice = Choice(node, patch, facts)
         learned = {name: facts[name] for name in node.outputs if name}
         while not choice.is_settled and (rule := next(others, None)):
