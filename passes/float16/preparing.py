@@ -152,7 +152,9 @@ def _other_steps(mitigator: Mitigator, simulator: Simulator) -> tuple[Problem, .
     """Quantizers have so many ties that some tip in every run, so the outputs must meet the tolerance with those."""
     model = mitigator.analysis.model
     tipped = mitigator.measured.often_tipped
-    quantizers = frozenset(node.result for node in model.graph.all_nodes() if "QuantizeLinear" in node.op) & tipped
+    # A target without QuantizeLinear gets a Round in its place.
+    steps = (node for node in model.graph.all_nodes() if "QuantizeLinear" in node.op or node.op == "Round")
+    quantizers = frozenset(node.result for node in steps) & tipped
     if not quantizers:
         return ()
     draws = [simulator.redrawn(0, seed + 1) for seed in range(_MORE_DRAWS)] if simulator.redrawn else []
