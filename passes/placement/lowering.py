@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 from onnxfix._toolkit.graph import SUMS_OF_PRODUCTS, Model, Node, facts_of
 from onnxfix._toolkit.passes import CONVERSION, Context, Goal, Legalized, Outcome, Patch, legalize, to_one_opset
@@ -22,6 +23,22 @@ _TRIES = 4
 _FEW = 3
 
 
+class _Rank(NamedTuple):
+    """What makes one result worse than another, the weightiest first. Of equals, the earlier stays."""
+
+    faults: int
+    on_cpu: int
+    partitions: int
+    retyped_ports: int
+    lowered_nodes: int
+
+
+class _Attempted(NamedTuple):
+    start: Outcome
+    outcome: Outcome
+    cost: _Rank
+
+
 def keep_on_accelerator(model: Model, context: Context) -> Outcome | None:
     """Rewrite nodes that the target would leave to the CPU, where an exact form keeps them on its accelerator.
 
@@ -31,18 +48,17 @@ def keep_on_accelerator(model: Model, context: Context) -> Outcome | None:
         return None
     unchanged = Outcome(model)
     starts = [each for each in (unchanged, with_int32_data(model, context)) if each]
-    costs = {_cost(unchanged, context): (unchanged, unchanged)}
+    best = _Attempted(unchanged, unchanged, _cost(unchanged, context))
     for opset in _opsets(model, context):
         hopeless: set[Hashable] = set()
-        for start in starts:
-            if result := _lowered(start, opset, context, hopeless):
-                costs.setdefault(_cost(result, context), (start, result))
-        start, best = costs[min(costs)]
-        if not fallbacks(context.target, best.model):
+        candidates = (_lowered(start, opset, context, hopeless) for start in starts)
+        best = min((best, *filter(None, candidates)), key=lambda candidate: candidate.cost)
+        # Another opset may have a kernel for what was lowered here.
+        if not (best.cost.on_cpu or best.cost.lowered_nodes):
             break
-        if start is not unchanged:  # Then int32 is the better start in the other opsets too.
-            starts = [start]
-    return best if best.parts else None
+        if best.start is not unchanged:  # Then int32 is the better start in the other opsets too.
+            starts = [best.start]
+    return best.outcome if best.outcome.parts else None
 
 
 def _opsets(model: Model, context: Context) -> list[int]:
@@ -53,14 +69,16 @@ def _opsets(model: Model, context: Context) -> list[int]:
     return list(dict.fromkeys([model.opset, *others]))
 
 
-def _lowered(start: Outcome, opset: int, context: Context, hopeless: set[Hashable]) -> Outcome | None:
+def _lowered(start: Outcome, opset: int, context: Context, hopeless: set[Hashable]) -> _Attempted | None:
     model = start.model
     result = _in_opset(model, opset, context, hopeless)
     if result is None:
         return None
     # In the model's own opset, only the nodes that were just written have been converted.
     rewrites = [each for each in result.rewrites if each[1].rule != CONVERSION or opset != model.opset]
-    return start.then(described(replace(result, blockers=[], rewrites=rewrites), model.opset))
+    outcome = start.then(described(replace(result, blockers=[], rewrites=rewrites), model.opset))
+    lowered = sum(len(patch.nodes) for _, patch in rewrites if patch.rule != CONVERSION and not patch.fused)
+    return _Attempted(start, outcome, _cost(outcome, context, lowered))
 
 
 def _in_opset(model: Model, opset: int, context: Context, hopeless: set[Hashable]) -> Legalized | None:
@@ -124,10 +142,10 @@ def _is_worth_having(node: Node, patch: Patch, ranges: Callable[[], SureRanges])
     return is_exact and not patch.costs and not patch.narrowed_to
 
 
-def _cost(outcome: Outcome, context: Context) -> tuple[int, ...]:
-    """Of equals, the first stays: fewer nodes are no reason to change more of a model."""
+def _cost(outcome: Outcome, context: Context, lowered_nodes: int = 0) -> _Rank:
     model = outcome.model
     survey = survey_of(model, context)
     objections = [*problems(context.target, model, context.options.allow_op), *survey.integer_problems()]
     on_cpu = {problem.tensor for problem in fallbacks(context.target, model)}
-    return len(objections) + len(survey.correctable()), len(on_cpu), partitions(model, on_cpu), len(outcome.warnings)
+    faults = len(objections) + len(survey.correctable())
+    return _Rank(faults, len(on_cpu), partitions(model, on_cpu), len(outcome.warnings), lowered_nodes)

@@ -76,6 +76,12 @@ def test_another_opset_is_used_unless_one_is_asked_for(npu):
     assert on_cpu(apply_passes(model, target, opset=20).report) == ["GridSample"]
 
 
+def test_a_kernel_in_another_opset_beats_a_lowering(npu):
+    model = parse("g (float[4] x) => (float[4] y) { y = HardSwish(x) }", 22, 10)
+    result = apply_passes(model, npu("HardSwish", "other_opsets = [21]", "opsets = [22, 99]"))
+    assert (result.model.opset_import[0].version, ops(result.model)) == (21, ["HardSwish"])
+
+
 def test_a_right_node_is_not_traded_for_an_inexact_form(npu):
     model = parse("g (double[3] x) => (double[3] y) { y = Sin(x) }")
     result = apply_passes(model, npu("Sin Cos", row='types = "float64"'))
