@@ -28,6 +28,7 @@ _NARROWEST_SUMMARY = 20
 _USUAL_VERDICT = len("passed, error 1.2e-07 of 0.00012 allowed")
 _LISTED_PORTS = 8
 _LISTED_PLACES = 12
+_LISTED_NOTES = 3
 _BLOCKER_LINES = 30
 
 
@@ -259,13 +260,15 @@ def placement_lines(placement: Report | None) -> list[str]:
     return [wrapped(placement_sentence(placement), "Placement: "), *_grouped(placement["nodes"])] if placement else []
 
 
-def blockers_text(report: Report, notes: Iterable[str] = ()) -> str:
+def blockers_text(report: Report, notes: Sequence[str] = ()) -> str:
     count = len(report["blockers"])
     causes = by_cause(report["blockers"])
     remain = "1 blocker remains" if count == 1 else f"{count} blockers remain"
     head = f"{remain} for {report['target']['name']}:"
     lines = [printable(head), *_on_one_screen(causes), *_fault_lines(report)]
-    lines += [wrapped(note, "Note: ") for note in notes]
+    lines += [wrapped(note, "Note: ") for note in notes[:_LISTED_NOTES]]
+    if len(notes) > _LISTED_NOTES:
+        lines.append(f"Note: The report's warnings have {len(notes) - _LISTED_NOTES} more.")
     ways = "export the model without these, choose a newer target, or pass --allow-partial for the best effort."
     if report["remedy"] is None:
         return "\n".join([*lines, ways.capitalize()])

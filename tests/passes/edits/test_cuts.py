@@ -156,6 +156,12 @@ def test_a_cut_moves_back_to_hand_over_few_tensors(front, tmp_path):
     assert_close(in_a_row(result.model, tmp_path / "rest.onnx", normal(9, 6)), run(model, normal(9, 6)))
 
 
+def test_a_refusal_has_few_notes():
+    with pytest.raises(UnsupportedError, match="warnings have 3 more") as refusal:
+        apply_passes(for_each_class("scores = Softmax(x)"), "jetpack:4.6")
+    assert sum("NonZero" in warning for warning in refusal.value.report["warnings"]) == 6
+
+
 def test_the_summary_has_lines_that_run_the_rest(cli):
     model = for_each_class("scores = Softmax(x)")
     onnx.save(model, "in.onnx")
