@@ -43,6 +43,9 @@ def _undefined_floats(old_ops: list[str], kind: ProbeKind, want: Array, got: Arr
         return np.asarray(~np.isfinite(want))
     if kind is not ProbeKind.REAL and not _UNBOUNDED_STATES.isdisjoint(old_ops) and not np.isfinite(want).all():
         return True
+    if kind in (ProbeKind.INFINITY, ProbeKind.NAN) and "LogSoftmax" in old_ops and want.dtype == np.float64:
+        # onnxruntime's float64 kernel takes a sum that is NaN for a tiny number.
+        return np.asarray(np.isnan(got) & np.isnan(want).any())
     if kind is ProbeKind.INFINITY and not op_classes.SUMS_OF_PRODUCTS.isdisjoint(old_ops):
         # Whether a sum of infinities is infinite or NaN depends on how it is grouped.
         return np.asarray(~np.isfinite(want) & ~np.isfinite(got))
