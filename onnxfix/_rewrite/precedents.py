@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from onnxfix._graph import dtypes
+from onnxfix._graph import dtypes, schemas
 from onnxfix._graph.facts import UNKNOWN, Fact
 from onnxfix._graph.ir import Graph, Node, Port
 from onnxfix._rewrite.builder import Builder, Outputs
@@ -25,7 +25,8 @@ def likeness(node: Node, facts: Mapping[str, Fact]) -> Hashable:
 
     operands = tuple(operand(name) if name else None for name in node.inputs)
     results = tuple((facts[name].dtype, facts[name].static_shape) if name else None for name in node.outputs)
-    return node.kind, node.opset, node.attrs_key, tuple(node.marks), operands, results
+    own = node.result if schemas.is_random(node) else ""  # Two of those must not come to share a seed.
+    return node.kind, node.opset, node.attrs_key, tuple(node.marks), operands, results, own
 
 
 def _is_learned(fact: Fact) -> bool:

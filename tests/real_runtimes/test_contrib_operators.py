@@ -66,3 +66,9 @@ def test_the_builders_wrong_shape_beside_a_constant_is_no_repair():
     result = apply_passes(parse(text + " y = ReduceSum <keepdims = 0> (x, axes) }"))
     assert "repair" not in [each["name"] for each in result.report["passes"]]
     assert not result.model.graph.value_info
+
+
+def test_openvino_draws_normal_numbers():
+    source = parse("g (float[n] x) => (float[n] y, float[n] z) { y = RandomNormalLike (x)  z = RandomNormalLike (x) }")
+    y, z = outputs("openvino", apply_passes(source, "openvino", no_confirm=True).model, np.zeros(100_000))
+    assert np.allclose([y.mean(), y.var(), (y**3).mean(), (y * z).mean()], [0, 1, 0, 0], atol=0.05)

@@ -7,8 +7,8 @@ import zlib
 from onnxfix._toolkit.cases import F32, Case
 from onnxfix._toolkit.rules import Builder, Outputs, Stage, applies, lower
 
-# An attribute is a float32, which holds the whole numbers up to this one.
-_SEEDS = 1 << 24
+# Few enough for a float32, which the attribute is.
+_SEEDS = 1 << 20
 
 
 @lower(
