@@ -229,16 +229,19 @@ class Builder:
             self._add(replace(node, name="", inputs=without_trailing(node.inputs)))
         return [self.value(name) for name in results]
 
-    def scan(self, step: Callable[..., list[Value]], state: Sequence[Value], rows: Value) -> list[Value]:
-        """A Scan. `step` gets a builder, the state and one row, and gives the next state and a row of results."""
+    def scan(self, step: Callable[..., list[Value]], state: Sequence[Value], *rows: Value) -> list[Value]:
+        """A Scan. `step` gets a builder, the state and a row of each, and gives the next state and rows of results."""
         body = Builder(self._space, self.node)
-        facts = [*(Fact(value.dtype, value.shape) for value in state), Fact(rows.dtype, rows.shape[1:])]
+        facts = [
+            *(Fact(value.dtype, value.shape) for value in state),
+            *(Fact(each.dtype, each.shape[1:]) for each in rows),
+        ]
         inputs = tuple(Port(self._fresh("state"), fact.declaration()) for fact in facts)
         self.facts.update((port.name, fact) for port, fact in zip(inputs, facts, strict=True))
         results = step(body, *(body.value(port.name) for port in inputs))
         outputs = tuple(Port(value.name, value.fact.declaration()) for value in results)
         graph = prune(Graph(tuple(body.nodes), inputs, outputs, body.constants))
-        return self.multi("Scan", len(results), *state, rows, body=graph, num_scan_inputs=1)
+        return self.multi("Scan", len(results), *state, *rows, body=graph, num_scan_inputs=len(rows))
 
     def heirs(self, results: Outputs, outputs: Iterable[str]) -> dict[str, str]:
         """For each of these outputs of the node, the new tensor that is to take its name, mapped to that name."""
