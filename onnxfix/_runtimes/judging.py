@@ -141,6 +141,7 @@ class Judge:
             return Judgement(answer.symptom, answer.said)
         pairs = zip(candidate.examples, answer.results, strict=True)
         judgements = [self._compare(candidate, example, got) for example, got in pairs]
+        self.runtime.placement = answer.placement  # Comparing may have run other models.
         for position, judgement in enumerate(judgements):
             if judgement.symptom:
                 _log.debug("  %s", judgement.said)

@@ -7,7 +7,7 @@ from typing import Any, List, Optional
 import numpy as np
 
 from onnxfix._runtimes.adapters._ranks import with_rank
-from onnxfix._runtimes.protocol import Request
+from onnxfix._runtimes.protocol import CpuNode, Placement, Request
 
 TITLE = "RKNN-Toolkit2"
 PACKAGES = ()
@@ -17,6 +17,11 @@ RAN = "compiled it and ran it in its simulator (no board was run)"
 # The build succeeds and the simulator runs such an operator, but a board aborts on it.
 REFUSAL_IN_LOG = r"No lowering found[^\n]*"
 _INT8_CHIPS = ("rv1103", "rv1103b", "rv1106", "rv1106b")
+_LAYER_TABLE = "Network Layer Information Table"
+# The compiler puts a Reshape wherever a tensor enters or leaves the NPU's four axes, and no rewrite avoids those.
+_PLUMBING = ("InputOperator", "OutputOperator", "Reshape")
+# A row has a number, an operator, a type, a place and further figures, and ends with the operator and the node's name.
+_CPU_LAYER = r"(?m)\] \d+ +(\w+) +\w+ +CPU .*?(?: \1:(.*?))? *$"
 
 
 def release() -> str:
@@ -31,7 +36,7 @@ def run(request: Request) -> Optional[List[List[Any]]]:
     from rknn.api import RKNN
 
     os.chdir(os.path.dirname(request.model))  # It writes its working files there.
-    toolkit = RKNN()
+    toolkit = RKNN(verbose=True)  # Only then does it print where each layer runs.
     chip = request.settings["chip"] or "rk3588"
     _require("config", toolkit.config(target_platform=chip))
     _require("load_onnx", toolkit.load_onnx(request.model))
@@ -66,6 +71,14 @@ def _dataset(request: Request) -> str:
 def _require(step: str, failure: object) -> None:
     if failure:
         raise RuntimeError(f"{step} failed")
+
+
+def placement_in(log: str) -> Optional[Placement]:
+    _, heading, table = log.rpartition(_LAYER_TABLE)
+    layers = re.findall(_CPU_LAYER, table.partition("Feature Tensor")[0])
+    # The compiler numbers the layers that it makes of one node.
+    nodes = [CpuNode(re.sub(r"(#\d+)+$", "", name), op) for op, name in layers if op not in _PLUMBING]
+    return Placement(nodes) if heading else None
 
 
 def reason(error: str, log: str) -> str:
