@@ -15,7 +15,7 @@ demo: $(VENV)/.base
 	$(MAKE) --no-print-directory -C models -B generator.trt.onnx
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py --ignore tests/real_runtimes/test_webgpu.py
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py --ignore tests/real_runtimes/test_webgpu.py --ignore tests/real_runtimes/test_qnn.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -36,7 +36,7 @@ test-floors:
 # Old onnxruntime and OpenCV releases, RKNN and QNN. It needs micromamba, for the old Pythons.
 test-runtimes: $(VENV)/.test
 	tools/make_environments.sh $(RUNTIME_ENVS) onnxruntime-1.1 onnxruntime-1.10 opencv-4.6 opencv-4.8 opencv-4.14 rknn qnn
-	$(BIN)/python -m pytest -q -n auto tests/real_runtimes/test_other_environments.py
+	$(BIN)/python -m pytest -q -n auto tests/real_runtimes/test_other_environments.py tests/real_runtimes/test_qnn.py
 
 # WebGPU, in its plugin and in a page. It needs micromamba, npm, and Debian's chromium and libvulkan1.
 test-browser: $(VENV)/.test
