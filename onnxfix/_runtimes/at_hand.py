@@ -24,6 +24,7 @@ PACKAGES = {
     "onnxruntime": _Package("onnxruntime", "onnxruntime", "1.32"),
     "opencv": _Package("cv2", "opencv", "5.1"),
     "openvino": _Package("openvino", "openvino", "2026.5"),
+    "qnn": _Package("onnxruntime_qnn", "onnxruntime_qnn", "2.7"),
     "rknn": _Package("rknn", "rknn_toolkit2", "2.5"),
     "tvm": _Package("tvm", "apache_tvm", "0.27"),
     "webgpu": _Package("onnxruntime_ep_webgpu", "onnxruntime_ep_webgpu", "0.5"),
