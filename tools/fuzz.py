@@ -33,7 +33,8 @@ def fails_unchanged(judge: Judge, text: str) -> bool:
     feed = candidate.examples[0].feed
     further = [dict(zip(feed, inputs, strict=True)) for inputs in refusals.further_inputs(list(feed.values()))]
     judgement = judge.try_model(candidate.model, [feed, *further])
-    return judgement is None or bool(judgement.symptom) or judgement.is_rounding
+    # A runtime that only builds shows nothing about its outputs.
+    return not (judgement and judgement.has_run) or bool(judgement.symptom) or judgement.is_rounding
 
 
 def outcome_of(judge: Judge, target: str, text: str) -> tuple[str, str]:
