@@ -157,8 +157,11 @@ def _other_steps(mitigator: Mitigator, simulator: Simulator) -> tuple[Problem, .
     quantizers = frozenset(node.result for node in steps) & tipped
     if not quantizers:
         return ()
-    draws = [simulator.redrawn(0, seed + 1) for seed in range(_MORE_DRAWS)] if simulator.redrawn else []
-    run = replace(simulator, feeds=[*simulator.feeds, *draws], tipping=quantizers).measure(model)
+    if redrawn := simulator.redrawn:
+        count = len(simulator.feeds)
+        feeds = [*simulator.feeds, *(redrawn(0, seed + 1) for seed in range(_MORE_DRAWS))]
+        simulator = replace(simulator, feeds=feeds, redrawn=lambda n, seed: redrawn(n if n < count else 0, seed))
+    run = replace(simulator, tipping=quantizers).measure(model)
     if not run.faults:
         return ()
     why = f"in float16, some values are quantized to the next step, and the outputs move by {run.error:.1%}"
