@@ -155,7 +155,10 @@ def attention_on_pixels(draw: Draw, x: str, shape: Shape) -> str:
         v = transposed(draw, v, 0, 1, 3, 2) if kind == "rows" else v
         mixed = attended(draw, transposed(draw, q, 0, 1, 3, 2), k, v, (batch, heads, pixels, pixels), kind != "rows")
         mixed = transposed(draw, mixed, 0, 1, 3, 2) if kind == "rows" else mixed
-    return f"Reshape({mixed}, {draw.integers([batch, -1, height, width])})"
+    image = (batch, heads * sizes[2], height, width)
+    if kind != "columns" or draw.chance(0.5):
+        return f"Reshape({mixed}, {draw.integers([batch, -1, height, width])})"
+    return f"Add({reshaped(draw, mixed, image)}, {conv(draw, reshaped(draw, v, image), image, image[1])})"
 
 
 def activated(draw: Draw, x: str) -> str:

@@ -42,7 +42,8 @@ COLUMNS = "w = Transpose<perm = [0,1,3,2]>(p)  y = MatMul(k, w)"
 )
 def test_only_an_attention_that_it_cannot_fuse_is_broken_up(scores, rest, constants, is_fused_wrongly):
     repaired = repair(attention(scores, rest, constants))
-    assert ("Max" in ops(repaired)) == is_fused_wrongly
+    barriers = [node for node in repaired.graph.node if node.op_type == "Max"]
+    assert len(barriers) == is_fused_wrongly  # With one on the values too, it fails on YOLO's attention.
 
 
 def test_zeros_before_a_conv_become_its_pads():

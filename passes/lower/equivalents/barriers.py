@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnxfix._toolkit.cases import F32, Case, GraphCase, weights
-from onnxfix._toolkit.graph import Node, dtypes, schemas
+from onnxfix._toolkit.graph import REARRANGE, Node, dtypes, schemas
 from onnxfix._toolkit.rules import Builder, Burden, Outputs, Stage, Value, applies, lower
 from onnxfix._toolkit.targets import bytes_behind
 
@@ -54,6 +54,27 @@ def unfuse_behind_constant(g: Builder) -> Outputs:
 def unfuse_by_maximum(g: Builder) -> Outputs:
     """Take Max(x, x) of the computed operands, so that a runtime cannot fuse this node with those before it."""
     return _behind(g, lambda x: g.Max(x, x) if x.fact.dtype in dtypes.FLOATS | dtypes.INTEGERS else None)
+
+
+@lower(
+    "MatMul",
+    GraphCase(
+        "opset 13 (float[n,3,3] x) => (y) { p = Softmax(x)  t = Transpose<perm = [0,2,1]>(p)  y = MatMul(x, t) }"
+    ),
+    stage=Stage.BARRIER,
+    ignores="*",
+    priority=25,
+)
+def unfuse_attention(g: Builder) -> Outputs:
+    """Take Max(x, x) of an attention's weights, and leave its values as they are."""
+
+    def is_softmax(x: Value) -> bool:
+        source = g.producer(x)
+        while source and source.node.kind in REARRANGE:
+            source = g.producer(g.value(source.node.inputs[0]))
+        return source is not None and source.node.kind == "Softmax"
+
+    return _behind(g, lambda x: g.Max(x, x) if is_softmax(x) else None)
 
 
 @lower(
