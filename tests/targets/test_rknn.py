@@ -62,3 +62,10 @@ def test_a_network_of_volumes_keeps_no_form_on_which_the_build_aborts():
     shapes = onnx.shape_inference.infer_shapes(repaired).graph.value_info
     volumes = {info.name for info in shapes if len(info.type.tensor_type.shape.dim) == 5}
     assert not any(node.op_type == "Resize" and node.input[0] in volumes for node in repaired.graph.node)
+
+
+def test_the_sides_of_boxes_are_not_sliced_straight_from_their_conv():
+    repaired = repair("""opset 17 (float[1,16,4,9] x) => (y)
+        <float[1,16,1,1] w, int64[3] rows = {1,4,9}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}>
+        { c = Conv(x, w)  r = Reshape(c, rows)  y = Slice(r, two, four, one) }""")
+    assert set(ops(repaired)) - {"Conv", "Reshape", "Slice"}
