@@ -103,7 +103,15 @@ def test_an_exponential_that_is_fused_with_its_operand_keeps_nan(openvino):
     np.testing.assert_allclose(got, [1, np.nan, np.e, 0], rtol=1e-6)
 
 
-@pytest.mark.parametrize("step", ["y = Floor(q)", "y = Ceil(q)", "w = Cast<to=6>(q)  y = Cast<to=1>(w)"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y = Floor(q)",
+        "y = Ceil(q)",
+        "w = Cast<to=6>(q)  y = Cast<to=1>(w)",
+        "t = Transpose(q)  f = Floor(t)  y = Transpose(f)",
+    ],
+)
 def test_a_whole_quotient_stays_whole(step, openvino):
     model = parse(f"g (float[99,99] x, float[99] z) => (float[99,99] y) {{ q = Div(x, z)  {step} }}")
     numbers = np.arange(1, 100, dtype=np.float32)

@@ -21,7 +21,6 @@ GUARDED = "guarded"
 WHOLE = "whole_numbers"
 _BEHIND_A_GUARD = Pattern.parse("_(Where(Equal(x, x), x, constant(_)), ...)")
 _CLIPPED = Pattern.parse("_(clip := Clip(...), ...)")
-_OF_A_QUOTIENT = Pattern.parse("_(Div(_, divisor), ...)")
 # Its exponential fits float32.
 LARGEST_EXPONENT = 80
 # Two products of a byte and such a weight still fit int16.
@@ -163,13 +162,15 @@ def overflow_would_show(node: Subject) -> bool:
 
 @predicate()
 def rounds_a_quotient(node: Subject) -> bool:
-    """The node rounds a float32 quotient, whose divisor is not known to be a power of two."""
-    match = next(node.matches(_OF_A_QUOTIENT), None)
-    if match is None or node.input(0).dtype != dtypes.FLOAT:
+    """The node rounds a float32 quotient, also a rearranged one, whose divisor is not known to be a power of two."""
+    source = node.index.producer(node.node.inputs[0])
+    while source and source.kind in op_classes.REARRANGE:
+        source = node.index.producer(source.inputs[0])
+    if source is None or source.kind != "Div" or node.input(0).dtype != dtypes.FLOAT:
         return False
     if node.node.op == "Cast" and node.output().dtype not in dtypes.INTEGERS:
         return False
-    divisor = node.facts[match.tensors["divisor"]].tensor
+    divisor = node.facts[source.inputs[1]].tensor
     return not divisor or bool((np.abs(np.frexp(divisor.array)[0]) != 0.5).any())
 
 

@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 
 from onnxfix._toolkit.cases import F16, F32, I32, I64, Case, GraphCase, const
-from onnxfix._toolkit.graph import FLOAT, dtypes
-from onnxfix._toolkit.rules import Builder, Condition, Outputs, Pattern, Stage, Value, applies, lower
+from onnxfix._toolkit.graph import FLOAT, REARRANGE, dtypes
+from onnxfix._toolkit.rules import Builder, Condition, Declined, Outputs, Pattern, Stage, Value, applies, lower
 
 from ...idioms import truncated, widened
 
@@ -101,20 +101,36 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 @lower(
-    Pattern.parse("(Cast | Ceil | Floor | Round)(x := Div(rest, divisor))"),
+    Pattern.parse("(Cast | Ceil | Floor | Round)(x)"),
     GraphCase("opset 13 (float[n,3] a = {6, 7, -9}) => (y) <float b = {3}> { q = Div(a, b)  y = Floor(q) }"),
+    GraphCase("""opset 13 (float[n,3] a = {6, 7, -9}) => (y) <float b = {3}> {
+        q = Div(a, b)  t = Transpose(q)  y = Ceil(t) }"""),
     stage=Stage.SPELLING,
     ignores="*",
     priority=90,
 )
-def refine_quotient(g: Builder, x: Value, rest: Value, divisor: Value) -> Outputs:
+def refine_quotient(g: Builder, x: Value) -> Outputs:
     """Correct a quotient by its exact remainder before it is rounded, for a runtime that divides only nearly right."""
-    applies(x.dtype == dtypes.FLOAT)
+    applies(x.fact.dtype == dtypes.FLOAT)
+    return g.kept(x=_refined(g, x))
+
+
+def _refined(g: Builder, x: Value) -> Value:
+    """The nodes that rearrange the quotient are repeated on the corrected one."""
+    source = g.producer(x)
+    if source is None or source.node.kind not in REARRANGE | {"Div"}:
+        raise Declined
+    node = source.node
+    rest, *others = (g.value(name) for name in node.inputs)
+    if node.kind != "Div":
+        moved = g.at(node.opset, node.op, len(node.outputs), _refined(g, rest), *others, **node.attrs)
+        return moved[node.outputs.index(x.name)]
+    (divisor,) = others
     for first, second in itertools.product(_halves(x), _halves(divisor)):
         rest = rest - first * second
     refined = x + rest / divisor
     # An infinity among the operands leaves NaN here.
-    return g.kept(x=g.Where(g.Abs(refined) < np.inf, refined, x))
+    return g.Where(g.Abs(refined) < np.inf, refined, x)
 
 
 @lower("Div", Case(I32(2, 3, low=-9, high=9), const([2, 4, 3], "int32")), stage=Stage.SPELLING, priority=5)
