@@ -15,7 +15,7 @@ from onnxfix._targets import catalogue, examples
 PYTHON = str(Path(os.environ.get("RUNTIME_ENVS", "")).absolute() / "qnn" / "bin" / "python")
 ROWS = [each for each in catalogue.resolve("qnn").restrictions if each.evidence == "measured on 2.7"]
 # No rewrite helps with these.
-INCURABLE = {"cast-of-quantized", "nan-in-input", "random-like"}
+INCURABLE = {"cast-of-quantized", "channel-scales", "nan-in-input", "random-like"}
 
 
 @pytest.fixture(scope="module")

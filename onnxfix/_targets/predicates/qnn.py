@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 
 from onnxfix._graph import dtypes
 from onnxfix._graph.index import GraphIndex
@@ -20,6 +21,8 @@ _PADDED = Pattern.parse("_(Pad(..., mode='constant'), ...)")
 _FROM_THE_FRONT = Pattern.parse("Add(i, Mul(Cast(Less(i, 0)), constant(_)))")
 # A matrix of no more rows is broadcast correctly.
 _TILE_ROWS = 8
+# The shortest row that was seen to be dilated correctly.
+_LONG_ROW = 30
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
 # With constants, a runtime folds these into the product before them.
 _FOLDED = RESHAPES | _ARITHMETIC | {"BatchNormalization"}
@@ -36,6 +39,25 @@ def _before_reshapes(node: Subject) -> str:
     return name
 
 
+def _pads(node: Subject, count: int) -> Sequence[int]:
+    """Those of a window with `count` axes, and of a Pad with a constant that a runtime merges into it."""
+    pads = node.get("pads") or [0] * 2 * count
+    for match in node.matches(_PADDED):
+        more = Operands(match.nodes[-1], node.facts).get("pads") or ()
+        if len(more) == len(pads) + 4:
+            pads = list(map(operator.add, pads, [*more[2 : count + 2], *more[count + 4 :]]))
+    return list(pads)
+
+
+@predicate(is_fused=True)
+def pads_a_short_dilated_row(node: Subject) -> bool:
+    """A dilated Conv pads a single row of fewer than 30 elements, by itself or with a Pad in front."""
+    sizes = (node.input(0).static_shape or ())[2:]
+    length = (node.output().static_shape or (0,))[-1]
+    is_short_row = math.prod(sizes[:-1]) == 1 and length < _LONG_ROW
+    return is_short_row and max(node.get("dilations") or [1]) > 1 and any(_pads(node, len(sizes)))
+
+
 @predicate(is_fused=True)
 def pads_off_centre(node: Subject) -> bool:
     """A window of a Conv lies wholly in the padding, or an AveragePool pads unevenly or by half its window.
@@ -44,11 +66,7 @@ def pads_off_centre(node: Subject) -> bool:
     """
     kernel = node.get("kernel_shape") or (node.input(1).static_shape or ())[2:]
     count = len(kernel)
-    pads = node.get("pads") or [0] * 2 * count
-    for match in node.matches(_PADDED):
-        more = Operands(match.nodes[-1], node.facts).get("pads") or ()
-        if len(more) == len(pads) + 4:
-            pads = list(map(operator.add, pads, [*more[2 : count + 2], *more[count + 4 :]]))
+    pads = _pads(node, count)
     axes = list(zip(kernel, node.get("dilations") or [1] * count, pads, pads[count:], strict=False))
     if node.node.op == "AveragePool":
         return any(before != after or 2 * before >= size for size, _, before, after in axes)
@@ -109,11 +127,16 @@ def follows_a_lossy_cast(node: Subject) -> bool:
 
 @predicate()
 def requantizes_between_floats(node: Subject) -> bool:
-    """A QuantizeLinear is undone at once, and neither the node before that pair nor all behind it are quantized."""
+    """A QuantizeLinear is undone at once, and neither the node before that pair nor all behind it are quantized.
+
+    It also holds where another QuantizeLinear reads the result.
+    """
     index = node.index
     quantizer = index.producer(node.node.inputs[0])
     if quantizer is None or quantizer.op != "QuantizeLinear":
         return False
+    if any(reader.op == "QuantizeLinear" for reader in index.readers(node.node.result)):
+        return True
     source = index.producer(quantizer.inputs[0])
     if source and source.kind in _CLIPS and not _reads_quantized(source, index):
         source = index.producer(source.inputs[0])
