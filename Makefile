@@ -14,8 +14,10 @@ export ORT_DISABLE_TELEMETRY ?= 1
 demo: $(VENV)/.base
 	$(MAKE) --no-print-directory -C models -B generator.trt.onnx
 
+# These have targets of their own.
+APART := export $(addprefix real_runtimes/,test_other_environments.py test_qnn.py test_webgpu.py)
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --ignore tests/export --ignore tests/real_runtimes/test_other_environments.py --ignore tests/real_runtimes/test_webgpu.py --ignore tests/real_runtimes/test_qnn.py
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,$(APART))
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
