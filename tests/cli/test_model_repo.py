@@ -164,7 +164,10 @@ def test_the_overview_reads_the_model_once(repository, cli, monkeypatch):
     assert len(read) == 1
     for each in surveys[::4]:
         alone = json.loads(cli("check", "edge/b.onnx", "--json", "--target", each["target"]["name"])[1])
-        assert each["problems"] == alone["problems"]
+        # The overview tries no advice.
+        assert [{**one, "advice": ""} for one in each["problems"]] == [
+            {**one, "advice": ""} for one in alone["problems"]
+        ]
 
 
 def test_make(tmp_path):

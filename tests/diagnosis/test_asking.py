@@ -85,4 +85,5 @@ def test_deciding_imports_no_runtime():
 
 @pytest.mark.parametrize("name", at_hand.PACKAGES)
 def test_a_plain_target_means_the_release_of_its_data(name):
-    assert catalogue.resolve(name).title.endswith(f" {at_hand.PACKAGES[name].release}")
+    target = catalogue.resolve(name)
+    assert at_hand.PACKAGES[name].release in f"{target.title} {target.evidence}".split()

@@ -87,9 +87,9 @@ def test_all_faults_together(command, tmp_path):
     assert found >= {PLANTED[name].culprits.split()[-1] for name in planted} - {"HardSwish"}  # Opset 12 has none.
 
 
-@pytest.mark.parametrize("count", range(3))
+@pytest.mark.parametrize("count", range(4))
 def test_each_barrier_breaks_a_fused_pair(count, command, tmp_path):
-    barriers = ["unfuse", "unfuse-by-product", "unfuse-by-maximum"]
+    barriers = ["unfuse", "unfuse-by-product", "unfuse-behind-constant", "unfuse-by-maximum"]
     model = chained(PLANTED["fused-pair"].text)
     result = apply_passes(model, runtime_command=command("fused-pair"), skip=["lower-rank", *barriers[:count]])
     assert [fault["cure"] for fault in result.report["confirmation"]["faults"]] == [barriers[count]]

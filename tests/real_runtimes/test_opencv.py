@@ -32,8 +32,8 @@ FIRST_CASES = {
     for rule in sorted(rules().lowerings, key=lambda rule: rule.priority)
     if rule.cases and isinstance(rule.cases[0], Case) and not rule.cases[0].declines
 }
-# Its case has activations that OpenCV lacks.
-REFUSED_RULES = {"recurrent-by-direction"}
+# Their cases have activations, and a random operator, that OpenCV lacks.
+REFUSED_RULES = {"recurrent-by-direction", "seeded-draws"}
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def test_the_flags_for_static_sizes_can_be_pasted(cli):
 
 
 def test_a_release_without_top_k_offers_the_cut(cli):
-    code, said = cli(EXPORTS / "yolo_head_opset17.onnx", "out.onnx", "--target", "opencv:4.8")
+    code, said = cli(EXPORTS / "yolo_head_opset17.onnx", "out.onnx", "--target", "opencv:4.6")
     (command,) = (line for line in said.splitlines() if line.startswith("  onnxfix "))
     assert code == 1 and "--cut" in command
     assert cli(*shlex.split(command)[1:])[0] == 0
