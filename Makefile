@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-torch test-floors test-runtimes docs conformance corpus mutants advice examples
-.PHONY: test-browser runtime-coverage search-runs fuzz bench scaling zoo clean
+.PHONY: test-long test-browser runtime-coverage search-runs fuzz bench scaling zoo clean
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.base
@@ -16,8 +16,12 @@ demo: $(VENV)/.base
 
 # These have targets of their own.
 APART := export $(addprefix real_runtimes/,test_other_environments.py test_qnn.py test_webgpu.py)
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,$(APART))
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(addprefix --ignore tests/,$(APART))
+	$(PYTEST) -m "not long"
+
+test-long: $(VENV)/.test
+	$(PYTEST) -m long
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

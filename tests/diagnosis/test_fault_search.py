@@ -75,6 +75,7 @@ def test_shrink_finds_the_nodes(name, command, cli, tmp_path):
         assert_close(in_runtime([name], small, tmp_path, *inputs), want)
 
 
+@pytest.mark.long
 def test_all_faults_together(command, tmp_path):
     """All but the hang, each run of which is a wait. `make search-runs` includes it."""
     planted = [name for name in PLANTED if limit_for(name) is None]
@@ -188,6 +189,7 @@ def test_a_small_error_that_is_no_rounding_is_not_excused(command):
         apply_passes(chained(), runtime_command=command("slightly-off"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["wrong-leaky-relu", "fused-triple"])
 def test_one_fault_in_a_thousand_nodes_takes_at_most_12_runs(name, command):
     model = among_a_thousand(name)

@@ -74,6 +74,7 @@ def test_opencv_computes_what_a_rule_writes(name, opencv):
     assert_close(opencv(result.model, inputs), [value for value, is_kept in zip(want, kept, strict=True) if is_kept])
 
 
+@pytest.mark.long
 def test_the_examples_fail_in_opencv():
     assert list(run_examples.contradictions("opencv")) == []
 
@@ -86,6 +87,7 @@ def test_a_run_of_nodes_that_opencv_fuses_wrongly_is_broken_up(fusion, opencv):
     assert_close(opencv(repaired, inputs), run(example.model, *inputs))
 
 
+@pytest.mark.long
 def test_no_repaired_example_fails_in_opencv():
     assert list(run_examples.failed_repairs("opencv")) == []
 

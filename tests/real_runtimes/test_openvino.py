@@ -56,10 +56,12 @@ def test_openvino_computes_the_repaired_export(name, openvino):
     assert_close(answer.results[0], [value.astype("float16") if is_half else value for value in want])
 
 
+@pytest.mark.long
 def test_the_examples_fail_in_openvino():
     assert list(run_examples.contradictions("openvino")) == []
 
 
+@pytest.mark.long
 def test_no_repaired_example_fails_in_openvino():
     assert list(run_examples.failed_repairs("openvino")) == []
 

@@ -30,6 +30,7 @@ def test_tensorrt_rtx_builds_the_slices_that_replace_pads(name):
     assert judge.isolated(lambda: judge.rtx_refusal(model, inputs_for(name)) or "built") == "built"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", sorted(MANIFEST.keys() - NOT_FOR_TVM))
 def test_tvm_computes_the_repaired_export(name):
     result = apply_passes(EXPORTS / name, "tvm", no_verify=True)
