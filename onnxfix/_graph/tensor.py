@@ -123,7 +123,7 @@ class Tensor:
     @functools.cached_property
     def array(self) -> Array:
         if not isinstance(self._source, TensorProto):
-            return self._source
+            return np.asarray(self._source)  # Arithmetic on an array without axes gives a scalar.
         if self.blob and self.dtype in dtypes.PLAIN | {dtypes.BFLOAT16}:
             flat = np.frombuffer(self.blob.file.view, dtypes.to_numpy(self.dtype), self.size, self.blob.offset)
             return flat.reshape(self.shape)
