@@ -57,6 +57,12 @@ class GraphIndex:
                 if producer := self.producer(name):
                     pending += sources(producer, name)
 
+    def source(self, name: str, through: Container[str]) -> str:
+        """The tensor that operators in `through` make this one of, along their first inputs; else itself."""
+        while (producer := self.producer(name)) and producer.kind in through:
+            name = producer.inputs[0]
+        return name
+
     def upstream(self, names: Iterable[str], sources: Sources = _all_reads) -> list[Node]:
         """The nodes that compute the tensors of `walk_back`, in order."""
         return sorted(set(filter(None, map(self.producer, self.walk_back(names, sources)))), key=self.position)

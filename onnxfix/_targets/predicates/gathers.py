@@ -11,9 +11,7 @@ from onnxfix._targets.subject import Subject
 def gathered_twice(node: Subject) -> bool:
     """Another Gather or GatherND reads the same data with other indices, also by way of Reshapes."""
     data, indices = node.node.inputs
-    while (source := node.index.producer(data)) and source.kind in RESHAPES:
-        data = source.inputs[0]
-    views = [data]
+    views = [node.index.source(data, RESHAPES)]
     for view in views:
         for reader in (each for each in node.index.readers(view) if each.inputs[0] == view):
             if reader.kind in ("Gather", "GatherND") and reader.inputs[1] != indices:

@@ -33,10 +33,7 @@ _NEVER_NEGATIVE = frozenset({"Abs", "ArgMax", "ArgMin", "NonMaxSuppression", "No
 
 def _before_reshapes(node: Subject) -> str:
     """The first input, or what Reshapes make it of. A runtime fuses across those."""
-    name = node.node.inputs[0]
-    while (producer := node.index.producer(name)) and producer.kind in RESHAPES:
-        name = producer.inputs[0]
-    return name
+    return node.index.source(node.node.inputs[0], RESHAPES)
 
 
 def _pads(node: Subject, count: int) -> Sequence[int]:

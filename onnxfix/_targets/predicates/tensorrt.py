@@ -87,9 +87,7 @@ def window_starts_in_padding(node: Operands) -> bool:
 @predicate()
 def weights_not_dequantized(node: Subject) -> bool:
     """The second input comes from no DequantizeLinear, either directly or through changes of its shape."""
-    source = node.index.producer(node.node.inputs[1])
-    while source and source.kind in RESHAPES | {"Transpose"}:
-        source = node.index.producer(source.inputs[0])
+    source = node.index.producer(node.index.source(node.node.inputs[1], RESHAPES | {"Transpose"}))
     return source is None or source.op != "DequantizeLinear"
 
 

@@ -163,9 +163,7 @@ def overflow_would_show(node: Subject) -> bool:
 @predicate()
 def rounds_a_quotient(node: Subject) -> bool:
     """The node rounds a float32 quotient, also a rearranged one, whose divisor is not known to be a power of two."""
-    source = node.index.producer(node.node.inputs[0])
-    while source and source.kind in op_classes.REARRANGE:
-        source = node.index.producer(source.inputs[0])
+    source = node.index.producer(node.index.source(node.node.inputs[0], op_classes.REARRANGE))
     if source is None or source.kind != "Div" or node.input(0).dtype != dtypes.FLOAT:
         return False
     if node.node.op == "Cast" and node.output().dtype not in dtypes.INTEGERS:
